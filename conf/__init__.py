@@ -1,0 +1,1 @@
+"""Settings, shipped recipes and sample data."""

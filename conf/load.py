@@ -1,0 +1,120 @@
+"""Settings from a recipe or a YAML file, and `key=value` overrides."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import Field, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from conf.errors import InputError
+from conf.schema import Settings
+
+RECIPES = Path(__file__).parent / "recipes"
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+
+def walk(settings: Any, prefix: str = "") -> Iterator[tuple[str, Field, Any]]:
+    """Each setting's dotted key, its field and its value."""
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if is_dataclass(value):
+            yield from walk(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field, value
+
+
+def flatten(settings: Settings) -> dict[str, Any]:
+    """Dotted keys and values: the form in which settings are stored, and which `restore` reads."""
+    return {key: value for key, _, value in walk(settings)}
+
+
+def restore(values: Mapping[str, Any]) -> Settings:
+    config = OmegaConf.structured(Settings)
+    for key, value in values.items():
+        _assign(config, key, value)
+    settings = OmegaConf.to_object(config)
+    assert isinstance(settings, Settings)
+    _check(settings)
+    return settings
+
+
+def override(settings: Settings, overrides: Sequence[str]) -> Settings:
+    values = flatten(settings)
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise InputError(f"'{text}' is not a setting: write it as key=value.")
+        values[key.strip()] = None if value in ("null", "") else value
+    return restore(values)
+
+
+def load(recipe: str | None, overrides: Sequence[str] = ()) -> Settings:
+    """`recipe` is the name of a shipped recipe, the path of a YAML file, or None for the defaults."""
+    return override(restore(_read_recipe(recipe) if recipe else {}), overrides)
+
+
+def _read_recipe(recipe: str) -> dict[str, Any]:
+    shipped = {path.stem: path for path in RECIPES.glob("*.yaml")}
+    if recipe in shipped:
+        return _read_yaml(shipped[recipe])
+    values = _read_yaml(Path(recipe)) if Path(recipe).is_file() else {"recipe": recipe}
+    if (base := str(values.pop("recipe", Settings.recipe))) not in shipped:
+        raise InputError(
+            f"There is no recipe or file '{base}'; the recipes are {', '.join(sorted(shipped))}."
+        )
+    return _read_yaml(shipped[base]) | values
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} must hold keys and values, such as 'train: {{steps: 100}}'.")
+    values = {}
+    for key, value in document.items():
+        nested = isinstance(value, dict)
+        values |= {f"{key}.{inner}": item for inner, item in value.items()} if nested else {str(key): value}
+    return values
+
+
+_DEFAULTS = flatten(Settings())
+
+
+def _assign(config: DictConfig, key: str, value: Any) -> None:
+    if key not in _DEFAULTS:
+        same_ending = [known for known in _DEFAULTS if known.endswith(f".{key}")]
+        nearest = same_ending or difflib.get_close_matches(key, _DEFAULTS, n=1, cutoff=0)
+        raise InputError(f"There is no setting '{key}'; did you mean '{nearest[0]}'?")
+    typed = value
+    if isinstance(value, str):
+        if isinstance(_DEFAULTS[key], list):
+            typed = [item.strip(" '\"") for item in value.strip("[]").split(",") if item.strip()]
+        else:
+            typed = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # a user's text is never interpolated
+    try:
+        OmegaConf.update(config, key, typed, merge=False)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{key}={value} is not valid: {str(error).splitlines()[0]}.") from None
+
+
+def _check(settings: Settings) -> None:
+    for key, field, value in walk(settings):
+        if value is None:
+            continue
+        low, high, words = (field.metadata[name] for name in ("low", "high", "of"))
+        if words and value not in words:
+            raise InputError(f"{key}={value} is not valid: use one of {', '.join(words)}.")
+        if low is not None and not (math.isfinite(value) and value >= low):
+            raise InputError(f"{key}={value} is not valid: use a finite number of at least {low:g}.")
+        if high is not None and value > high:
+            raise InputError(f"{key}={value} is not valid: use at most {high:g}.")
+    if settings.name is not None and not NAME.fullmatch(settings.name):
+        raise InputError(f"name={settings.name} is not valid: use up to 63 letters, digits, '.', '_' or '-'.")

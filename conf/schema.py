@@ -1,0 +1,129 @@
+"""Every setting, with its default, its bounds and a line of help."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def setting(
+    default: Any, help: str, low: float | None = None, high: float | None = None, *, of: Any = ()
+) -> Any:
+    """A field between `low` and `high`, or one `of` a few words."""
+    metadata = {"help": help, "low": low, "high": high, "of": of}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class ModelSettings:
+    base: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the model to tune.")
+    revision: str | None = setting(None, "Branch, tag or commit of the base on the hub.")
+    head: str = setting("joint", "How a decision is read.", of=("joint", "readout"))
+    lora_rank: int = setting(16, "Rank of the adapter on every linear layer.", 1, 1024)
+    lora_alpha: float = setting(32.0, "The adapter is scaled by alpha / rank.", 1e-3)
+    lora_dropout: float = setting(0.0, "Dropout on the adapter's input.", 0, 0.9)
+
+
+@dataclass
+class DataSettings:
+    train: str | None = setting(None, "Training file or URL. Unset: the recipe's sample.")
+    validation: str | None = setting(None, "Validation file. Unset: held out of `data.train`.")
+    test: str | None = setting(None, "Test file, used for the final figures only.")
+    holdout: float = setting(0.1, "Share of `data.train` held out, up to 1,000 rows.", 0.001, 0.5)
+    text_column: str | None = setting(None, "A table's text column. Unset: found by its name.")
+    label_column: str | None = setting(None, "A table's label column. Unset: found by its name.")
+    question: str | None = setting(None, "The question that a table answers. Unset: its label column's name.")
+
+
+@dataclass
+class TrainSettings:
+    steps: int | None = setting(None, "Optimizer steps. Unset: as many as `train.epochs` takes.", 1)
+    epochs: float = setting(3.0, "Passes over the rows, if `train.steps` is unset.", 1e-3)
+    batch_size: int = setting(32, "Rows in a step, over all workers.", 1)
+    micro_batch_size: int | None = setting(None, "Most rows in one forward pass; gradients accumulate.", 1)
+    lr: float = setting(1.5e-3, "Peak learning rate of the adapter.", 0)
+    head_lr: float = setting(1e-3, "Peak learning rate of the head.", 0)
+    warmup: float = setting(0.1, "Share of the steps over which the rates rise.", 0, 1)
+    weight_decay: float = setting(0.01, "AdamW's weight decay.", 0)
+    max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm.", 1e-6)
+    label_smoothing: float = setting(0.05, "Share of a label spread over all options.", 0, 0.9)
+    brier_weight: float = setting(0.5, "Weight of the Brier term beside the cross-entropy.", 0)
+    seed: int = setting(0, "Seeds the split, the order of rows and the initial weights.", 0, 2**31)
+    workers: int = setting(1, "Training processes; each takes a GPU if the cluster has any.", 1)
+    strategy: str = setting("ddp", "`fsdp` shards the base over the workers.", of=("ddp", "fsdp"))
+    schedule: str = setting("prefix", "`plain` computes every path apart.", of=("prefix", "plain"))
+    rematerialize: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
+    precision: str = setting(
+        "auto", "`auto` is BF16 on a GPU and FP32 on a CPU.", of=("auto", "fp32", "bf16")
+    )
+    checkpoint_every: int = setting(50, "Steps between checkpoints.", 1)
+    max_failures: int = setting(3, "How often lost workers are replaced.", 0)
+
+
+@dataclass
+class QuantSettings:
+    method: str = setting(
+        "auto", "`auto` keeps `gptq` or `search`, by held-out KL.", of=("auto", "gptq", "search", "nearest")
+    )
+    calibration_tokens: int = setting(8192, "Most tokens of calibration data.", 16)
+    keep_dense: list[str] = setting([], "Layers left in BF16: names, their prefixes or glob patterns.")
+    min_agreement: float = setting(0.9, "Gate: least share of answers that FP4 shares with BF16.", 0, 1)
+    max_kl: float = setting(0.1, "Gate: most mean KL of FP4 from BF16, in nats.", 0)
+
+
+@dataclass
+class EngineSettings:
+    activations: str = setting(
+        "bf16", "`bf16` rounds the inputs of products where the hardware gains by it.", of=("bf16", "fp32")
+    )
+    threads: int | None = setting(None, "CPU threads of a replica. Unset: the machine's cores.", 1)
+    prefix_cache_mb: int = setting(256, "Size of the cache of computed prefixes; 0 turns it off.", 0)
+    option_cache: int = setting(8192, "Options whose vectors the `joint` head keeps.", 0)
+    fused_gemm: bool = setting(False, "GPU, unmeasured: the fused FP4 kernel for few rows.")
+    tree_kernel: bool = setting(False, "GPU, unmeasured: the Triton kernel for tree attention.")
+    cuda_graphs: bool = setting(False, "GPU, unmeasured: CUDA graphs, with that kernel and no prefix cache.")
+
+
+@dataclass
+class ServeSettings:
+    port: int = setting(8000, "Port of the endpoint.", 1, 65535)
+    replicas: int = setting(1, "Replicas of each submission.", 1)
+    gpus: float = setting(0.5, "GPUs for a replica, if the cluster has any.", 0)
+    batch_tokens: int = setting(512, "Token budget of a batch. A longer request runs alone.", 1)
+    queue: int = setting(64, "Requests that may wait at a replica before it answers 429.", 1)
+
+
+@dataclass
+class StressSettings:
+    rate: float = setting(5.0, "Scheduled requests a second.", 0.01, 10_000)
+    requests: int = setting(100, "Requests measured in one round.", 1, 1_000_000)
+    warmup: int = setting(5, "Requests sent first and not measured.", 0, 10_000)
+    max_requests: int = setting(1000, "An inconclusive check gathers more, up to this many.", 1, 1_000_000)
+    timeout_s: float = setting(30.0, "A request that takes longer has failed.", 0.001, 3600)
+
+
+@dataclass
+class SloSettings:
+    p50_ms: float | None = setting(None, "Limit on the median latency.", 0)
+    p95_ms: float | None = setting(2000.0, "Limit on the 95th percentile.", 0)
+    p99_ms: float | None = setting(None, "Limit on the 99th percentile.", 0)
+    error_rate: float = setting(0.01, "Limit on the share of requests that fail.", 0, 1)
+
+
+@dataclass
+class Settings:
+    recipe: str = setting("decision", "The recipe that a YAML file builds on.")
+    name: str | None = setting(None, "The name that requests ask for. Unset: the recipe's or the model's.")
+    kind: str | None = setting(None, "The kind of a submitted model whose folder does not say.")
+    precision: str | None = setting(
+        None, "Unset: `run` submits both, `submit` the model as it is.", of=("bf16", "fp4", "both")
+    )
+    out: str | None = setting(None, "Folder or `s3://` URL for results. Unset: under `SEATRIAL_HOME`.")
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    quant: QuantSettings = field(default_factory=QuantSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    serve: ServeSettings = field(default_factory=ServeSettings)
+    stress: StressSettings = field(default_factory=StressSettings)
+    slo: SloSettings = field(default_factory=SloSettings)

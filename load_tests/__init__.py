@@ -1,0 +1,1 @@
+"""Stress checks: the locustfile, its runner and the latency report."""

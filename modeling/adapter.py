@@ -1,0 +1,84 @@
+"""LoRA adapters, through PEFT."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from conf.errors import InputError
+from conf.schema import ModelSettings
+from quant.cpu.linear import CpuLinear
+from quant.layers import blocks, linears
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def create(model: Any, settings: ModelSettings) -> Any:
+    """Puts a new adapter on every linear layer of the blocks, and freezes all else."""
+    decoder = model.get_decoder()
+    prefix = next(name for name, module in model.named_modules() if module is decoder)
+    targets = [name for at, block in blocks(decoder).items() for name in linears(block, f"{prefix}.{at}")]
+    config = peft.LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        lora_dropout=settings.lora_dropout,
+        target_modules=targets,
+        task_type="CAUSAL_LM" if model.can_generate() else None,
+    )
+    return _shorten(peft.get_peft_model(model, config))
+
+
+def _shorten(adapted: Any) -> Any:
+    """PEFT scales the update and adds it in two more passes over the output. One `addmm_` does all three."""
+    for layer in adapted.modules():
+        plain = (
+            type(layer) is peft.tuners.lora.Linear
+            and not layer.lora_variant
+            and not any(layer.lora_bias.values())
+        )
+        if plain and isinstance(layer.base_layer, CpuLinear):
+            layer.forward = _add_in_place.__get__(layer)
+    return adapted
+
+
+def _add_in_place(layer: Any, x: Tensor) -> Tensor:
+    rows = x.flatten(0, -2)
+    out = layer.base_layer(rows)
+    for name, down in layer.lora_A.items():
+        low = down(layer.lora_dropout[name](rows)) * layer.scaling[name]
+        out.addmm_(low.float(), layer.lora_B[name].weight.T)
+    return out.unflatten(0, x.shape[:-1])
+
+
+def attach(model: Any, folder: Path) -> Any:
+    """Loads a saved adapter. Every tensor must be used and every target filled; PEFT itself only warns."""
+    if not (folder / WEIGHTS).exists():
+        raise InputError(f"{folder} has no {WEIGHTS}: save the adapter as safetensors.")
+    tensors = load_file(folder / WEIGHTS)
+    _untie_if_adapted(model, list(tensors))
+    try:
+        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))
+        needed = set(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))
+        allowed = needed | set(adapted.state_dict())  # adapters on embeddings carry those embeddings along
+        if wrong := sorted(needed - set(tensors)) or sorted(set(tensors) - allowed):
+            verb = "lacks" if wrong[0] in needed else "has no place for"
+            raise ValueError(f"it {verb} {len(wrong)} tensors, such as {wrong[0]}")
+        peft.set_peft_model_state_dict(adapted, tensors)
+    except (ValueError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"The adapter in {folder} does not fit its base: {cause}.") from None
+    return _shorten(adapted).requires_grad_(False).eval()
+
+
+def _untie_if_adapted(model: Any, names: list[str]) -> None:
+    """Merging into a tied matrix would add the head's update to the embeddings, and theirs to the head."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or head.weight is not embedding.weight:
+        return
+    tied = [name for name, module in model.named_modules() if module in (head, embedding)]
+    if any(f".{module}." in name for module in tied for name in names):
+        head.weight = nn.Parameter(embedding.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}

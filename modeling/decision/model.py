@@ -1,0 +1,111 @@
+"""The `decision` kind: a network, a head, and the way from a request to its answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conf.errors import InputError
+from conf.schema import EngineSettings
+from modeling.decision import joint, readout
+from modeling.decision.request import MAX_REQUEST_TOKENS, Request, TooLongError, parse_request
+from modeling.network import Network, load_config, load_tokenizer
+from modeling.source import Source
+from modeling.tree import tree_size
+
+
+_GENERAL_QUESTIONS = (
+    {"type": "noul", "instructions": "Does the writer ask for something?"},
+    {
+        "type": "choice",
+        "instructions": "What is the text mainly about?",
+        "criteria": dict.fromkeys(["money", "travel", "science", "software", "daily life"]),
+    },
+    {"type": "score", "instructions": "How formal is it?", "criteria": ["casual", "neutral", "formal"]},
+)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    request: Request
+    prompts: list[Any]  # one for each question, of the head's own type
+    tokens: int  # what a batch pays for it
+
+
+class Encoder:
+    """Text to tokens, the same in training and in serving. It needs no weights."""
+
+    def __init__(self, source: Source, head: str | None = None) -> None:
+        """`head` names a new head to train. Without it, the folder's files say which it has."""
+        self.head = head or ("joint" if (source.folder / joint.FILE).exists() else "readout")
+        tokenizer, config = load_tokenizer(source), load_config(source)
+        max_positions = getattr(config.get_text_config(), "max_position_embeddings", MAX_REQUEST_TOKENS)
+        self._prompts: Callable[[Request], Sequence[Any]]
+        if self.head == "joint":
+            self._prompts = joint.JointEncoder(tokenizer, max_positions)
+        else:
+            self.config = readout.load_decision_config(source, tokenizer)
+            try:
+                self._prompts = readout.ReadoutEncoder(tokenizer, self.config, config, max_positions)
+            except ValueError as error:
+                raise InputError(f"The decision template of {source.base} does not render: {error}") from None
+
+    def __call__(self, body: dict[str, Any]) -> Encoded:
+        request = parse_request(body)
+        prompts = list(self._prompts(request))
+        if (total := tree_size([path for p in prompts for path in p.all_paths])) > MAX_REQUEST_TOKENS:
+            problem = f"need {total:,} tokens together, and the limit is {MAX_REQUEST_TOKENS:,}: send fewer"
+            raise TooLongError(("questions",), problem)
+        return Encoded(request, prompts, tree_size([path for p in prompts for path in p.paths]))
+
+
+class DecisionModel(nn.Module):
+    def __init__(
+        self, network: Network, source: Source, engine: EngineSettings, head: str | None = None
+    ) -> None:
+        super().__init__()
+        self.network, self.backbone = network, network.backbone
+        self.encode = Encoder(source, head)
+        self.head: joint.JointHead | readout.ReadoutHead
+        if self.encode.head == "joint":
+            self.head = joint.JointHead(self.backbone.decoder.config.hidden_size, engine.option_cache)
+            if head is None:
+                self.head.load(source.folder)
+        else:
+            self.head = readout.ReadoutHead(network.stock, self.encode.config)
+        self.head.to(self.backbone.device)
+
+    def forward(self, batch: Sequence[Encoded]) -> Tensor:
+        """Logits [the questions of all requests, most options], padded with -inf."""
+        return self.head(self.backbone, [prompt for encoded in batch for prompt in encoded.prompts])
+
+    @torch.no_grad()
+    def distributions(self, batch: Sequence[Encoded]) -> list[Tensor]:
+        """For each question of each request, the probabilities of its options."""
+        counts = [len(q.criteria) for encoded in batch for q in encoded.request.questions.values()]
+        return [
+            row[:count] for row, count in zip(self(batch).cpu().double().softmax(-1), counts, strict=True)
+        ]
+
+    def run(self, batch: Sequence[Encoded]) -> list[dict[str, Any]]:
+        rows = iter(self.distributions(batch))
+        return [
+            {
+                "answers": {
+                    name: q.answer(next(rows).tolist()) for name, q in encoded.request.questions.items()
+                },
+                "usage": {"input_tokens": encoded.tokens, "output_tokens": 0},
+            }
+            for encoded in batch
+        ]
+
+    @staticmethod
+    def ask_about(text: str, index: int) -> dict[str, Any]:
+        """A request for a model that brings no samples of its own."""
+        return {"state": text, "questions": {"q": _GENERAL_QUESTIONS[index % len(_GENERAL_QUESTIONS)]}}
+
+    def save_head(self, folder: Path) -> None:
+        self.head.save(folder)

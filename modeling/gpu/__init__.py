@@ -1,0 +1,1 @@
+"""Opt-in inference paths for GPUs."""

@@ -1,0 +1,129 @@
+"""Loads a transformers model, dense or FP4, and makes it ready to compute on a device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from conf.errors import InputError
+from conf.schema import EngineSettings
+from modeling import adapter, machine
+from modeling.backbone import Backbone
+from modeling.source import Source
+from quant import checkpoint
+from quant.layers import blocks
+from quant.swap import to_kernels
+
+transformers.logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Network:
+    stock: Any  # the transformers model, with its own head
+    backbone: Backbone
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load_tokenizer(source: Source) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            source.holding("tokenizer_config.json"), trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"{source.folder} has no tokenizer that loads: {_first_line(error)}") from None
+
+
+def load_config(source: Source) -> Any:
+    """A checkpoint with a published decision head next to its weights gives a JevConfig."""
+    try:
+        published, _ = transformers.JevForDecision.checkpoint_config(source.weights)
+        config = published or transformers.AutoConfig.from_pretrained(source.weights, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{source.weights}/config.json does not load: {_first_line(error)}") from None
+    if config.model_type != "jev" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{source.base} is a {config.model_type} model: name a causal language model.")
+    return config
+
+
+def empty_model(config: Any) -> Any:
+    """The model with its parameters on the meta device."""
+    vars(config).pop("quantization_config", None)
+    with init_empty_weights(include_buffers=False):
+        if config.model_type == "jev":
+            return transformers.JevForDecision(config)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def load_weights(source: Source) -> Any:
+    """The frozen model as it is stored, on the CPU and without its adapter."""
+    config = load_config(source)
+    try:
+        if checkpoint.is_fp4(source.weights):
+            model = empty_model(config)
+            checkpoint.read_into(model, source.weights)
+        else:
+            loader = (
+                transformers.JevForDecision
+                if config.model_type == "jev"
+                else transformers.AutoModelForCausalLM
+            )
+            model, info = loader.from_pretrained(
+                source.weights, dtype="auto", use_safetensors=True, output_loading_info=True
+            )
+            if missing := sorted(info["missing_keys"]):
+                raise InputError(f"{source.base} lacks {len(missing)} tensors, such as {missing[0]}.")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"The weights in {source.weights} do not load: {_first_line(error)}") from None
+    return model.requires_grad_(False).eval()
+
+
+def place(
+    decoder: Any, device: torch.device, engine: EngineSettings, fuse: bool, skip_blocks: bool = False
+) -> None:
+    """Moves `decoder` to `device`. On a CPU it then computes in FP32, over weights that stay packed."""
+    skipped = (
+        {part for block in blocks(decoder).values() for part in block.modules()} if skip_blocks else set()
+    )
+    if not skip_blocks:
+        for block in blocks(decoder).values():
+            to_kernels(block, device, engine, fuse=fuse)
+    widen = device.type == "cpu" or engine.activations == "fp32"
+    for module in decoder.modules():
+        if module in skipped:
+            continue
+        # A table of embeddings is large and only looked up, so its rows are widened as they come out.
+        lookup = widen and isinstance(module, nn.Embedding)
+        if lookup:
+            module.register_forward_hook(lambda _module, _inputs, rows: rows.float())
+        for tensor in _own_tensors(module):
+            wide = widen and not lookup and tensor.is_floating_point()
+            tensor.data = tensor.data.to(device, torch.float32 if wide else tensor.dtype)
+
+
+def _own_tensors(module: nn.Module) -> Iterable[Tensor]:
+    return *module.parameters(recurse=False), *module.buffers(recurse=False)
+
+
+def load_network(source: Source, device: torch.device, engine: EngineSettings) -> Network:
+    """For inference. An adapter stays apart from its base, so the model is exactly the one trained."""
+    stock = load_weights(source)
+    decoder = stock.get_decoder()
+    place(decoder, device, engine, fuse=source.adapter is None)
+    if source.adapter:
+        adapter.attach(stock, source.adapter)
+    backbone = Backbone(decoder, device)
+    backbone.accelerate(engine)
+    machine.release_freed_memory()
+    return Network(stock, backbone)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

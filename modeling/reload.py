@@ -1,0 +1,39 @@
+"""The reload check: a saved model must give the probabilities that its manifest records."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from conf.errors import CheckError
+from modeling.kinds import Model, load_model, uncached
+from modeling.source import open_source
+
+TOLERANCE = 1e-4
+EXAMPLES = 4
+
+
+def record_examples(model: Model, bodies: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {"input": body, "output": [row.tolist() for row in model.distributions([model.encode(body)])]}
+        for body in bodies[:EXAMPLES]
+    ]
+
+
+def check_reload(folder: Path, activations: str) -> float:
+    """Returns the largest difference. It proves something only in a process that never held the model."""
+    source = open_source(folder)
+    assert source.manifest, "only Seatrial's own folders record examples"
+    stored = source.manifest.examples
+    model = load_model(source, source.manifest.kind, uncached(activations))
+    fresh = record_examples(model, [example["input"] for example in stored])
+    before, after = (
+        torch.tensor([p for e in side for row in e["output"] for p in row]) for side in (stored, fresh)
+    )
+    difference = (before - after).abs().max().item()
+    if not difference <= TOLERANCE:
+        raise CheckError(
+            f"Reloaded, {folder} gives probabilities {difference:.2g} off; the limit is {TOLERANCE:g}."
+        )
+    return difference

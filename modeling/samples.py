@@ -1,0 +1,40 @@
+"""The sample requests in a model folder. They calibrate it, test its fidelity and load it in a stress check."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import conf
+from modeling.kinds import KINDS
+
+MAX_CALIBRATION, MAX_VALIDATION = 512, 256
+FILES = "calibration.jsonl", "validation.jsonl"
+PROSE = Path(conf.__file__).parent / "samples" / "prose.txt"
+
+
+@dataclass(frozen=True)
+class Samples:
+    calibration: list[dict[str, Any]]
+    validation: list[dict[str, Any]]  # never trained or calibrated on
+
+    @classmethod
+    def split(cls, bodies: list[dict[str, Any]]) -> "Samples":
+        shuffled = random.Random(0).sample(bodies, len(bodies))
+        held = min(MAX_VALIDATION, len(bodies) // 4)
+        return cls(shuffled[held : held + MAX_CALIBRATION], shuffled[:held] or shuffled)
+
+    def write(self, folder: Path) -> None:
+        for name, bodies in zip(FILES, (self.calibration, self.validation), strict=True):
+            (folder / name).write_text("".join(json.dumps(body) + "\n" for body in bodies))
+
+
+def read_samples(folder: Path, kind: str) -> Samples:
+    """The folder's own, or requests about the text that ships with Seatrial."""
+    if all((folder / name).exists() for name in FILES):
+        return Samples(
+            *([json.loads(x) for x in (folder / name).read_bytes().splitlines()] for name in FILES)
+        )
+    paragraphs = PROSE.read_text(encoding="utf-8").strip().split("\n\n")
+    return Samples.split([KINDS[kind].ask_about(text, index) for index, text in enumerate(paragraphs)])

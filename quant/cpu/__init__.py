@@ -1,0 +1,1 @@
+"""Matrix kernels for CPUs, compiled in the running process for its own processor."""

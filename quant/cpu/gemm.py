@@ -1,0 +1,191 @@
+"""out = x @ W.T for FP4 or BF16 weights, written in LLVM IR.
+
+W is stored in strips of 16 rows, so that one vector holds the same column of 16 rows:
+
+    FP4   words int32 [N/16, K/8, 16], eight codes each; scales uint8 [N/16, K/16, 16]
+    BF16  words int32 [N/16, K/2, 16], two weights each
+
+A few strips form a panel, which meets up to six rows of x at a time in registers. For few rows
+the weights are decoded on the way into the registers. For many, a panel is expanded once into
+the thread's cache. Both add in the same order, so a row's result does not depend on its batch.
+
+With `pairs`, x is BF16 and one instruction multiplies two columns. A code times its E4M3 scale is
+exact in BF16, and the global scale is applied to the FP32 sum, so the weights lose nothing.
+"""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from quant.cpu.jit import BYTES, F32, FLOATS, I32, I64, INTS, LANES, Builder, Isa, Kernel
+from quant.nvfp4 import BLOCK, MAGNITUDES, VALUES
+
+TILE_ROWS = 6
+FUSED_ROWS = 3  # decoding needs registers too: above this, sums would spill
+CHUNK_BLOCKS = 96  # an expanded panel of this many blocks (384 KiB at most) stays in the L2 cache
+
+Operands = Callable[[Any, Any], list[Callable[[], Any]]]  # (strip in the panel, block) -> a vector a step
+
+
+def panel_strips(isa: Isa) -> int:
+    """As many strips as leave room for the sums of a tile in the vector registers."""
+    return 4 if isa.startswith("avx512") else 1
+
+
+class _Bf16(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bf16)
+
+    def __hash__(self) -> int:
+        return hash(_Bf16)
+
+
+class _Gemm(Builder):
+    def __init__(self, isa: Isa, fp4: bool, pairs: bool) -> None:
+        super().__init__(["x", "words", "scales", "row_scale", "bias", "out", "rows", "strips", "blocks"])
+        self.isa, self.fp4, self.pairs = isa, fp4, pairs
+        self.width = panel_strips(isa)
+        self.steps = BLOCK // 2 if pairs else BLOCK  # multiplications for a block, and 32-bit words of x
+        self.rows, self.strips, self.blocks = (self.arguments[name] for name in ("rows", "strips", "blocks"))
+        self.cache = self.stack(FLOATS, CHUNK_BLOCKS * self.steps * self.width)
+
+        # Each part takes an equal run of (panel, tile) pairs, so few panels still divide evenly.
+        tiles = self.sdiv(self.add(self.rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
+        work = self.mul(tiles, self.sdiv(self.strips, I64(self.width)))
+        first, last = (self.sdiv(self.mul(work, self.add(self.part, I64(i))), self.parts) for i in (0, 1))
+        with self.loop(
+            self.sdiv(first, tiles), self.sdiv(self.add(last, self.sub(tiles, I64(1))), tiles)
+        ) as p:
+            start, stop = (
+                self.mul(self.sub(end, self.mul(p, tiles)), I64(TILE_ROWS)) for end in (first, last)
+            )
+            self.panel(
+                self.mul(p, I64(self.width)), self.greatest(start, I64(0)), self.least(stop, self.rows)
+            )
+
+    def panel(self, strip: Any, first_row: Any, last_row: Any) -> None:
+        with self.loop(I64(0), self.blocks, CHUNK_BLOCKS) as start:
+            chunk = start, self.least(self.add(start, I64(CHUNK_BLOCKS)), self.blocks)
+
+            def stored(offset: int, block: Any) -> list[Callable[[], Any]]:
+                decode = self.decode_fp4 if self.fp4 else self.decode_bf16
+                return decode(self.index(self.add(strip, I64(offset)), self.blocks, block))
+
+            def slot(offset: int, block: Any, step: int) -> Any:
+                return self.index(self.index(self.sub(block, start), self.steps, step), self.width, offset)
+
+            def cached(offset: int, block: Any) -> list[Callable[[], Any]]:
+                slots = [slot(offset, block, step) for step in range(self.steps)]
+                return [functools.partial(self.read, self.cache, at, FLOATS) for at in slots]
+
+            if self.pairs and not self.fp4:  # already what the instruction reads
+                self.tiles(stored, strip, chunk, first_row, last_row, TILE_ROWS)
+            else:
+                with self.if_else(self.icmp_signed("<=", self.rows, I64(FUSED_ROWS))) as (few, many):
+                    with few:
+                        self.tiles(stored, strip, chunk, first_row, last_row, FUSED_ROWS)
+                    with many:
+                        with self.loop(*chunk) as block:
+                            for offset in range(self.width):
+                                for step, operand in enumerate(stored(offset, block)):
+                                    self.write(operand(), self.cache, slot(offset, block, step))
+                        self.tiles(cached, strip, chunk, first_row, last_row, TILE_ROWS)
+
+    def tiles(self, operands: Operands, strip: Any, chunk: Any, first: Any, last: Any, most: int) -> None:
+        with self.loop(first, last, most) as row:
+            height = self.least(self.sub(last, row), I64(most))
+            for rows in range(1, most + 1):
+                with self.if_then(self.icmp_signed("==", height, I64(rows))):
+                    self.tile(operands, strip, chunk, [self.add(row, I64(i)) for i in range(rows)])
+
+    def tile(self, operands: Operands, strip: Any, chunk: Any, rows: list[Any]) -> None:
+        sums = [[self.variable(FLOATS(0.0)) for _ in range(self.width)] for _ in rows]
+        with self.loop(*chunk) as block:
+            strips = [operands(offset, block) for offset in range(self.width)]
+            for step in range(self.steps):
+                weights = [steps[step]() for steps in strips]
+                for row, row_sums in zip(rows, sums, strict=True):
+                    at = self.index(self.index(row, self.blocks, block), self.steps, step)
+                    x = self.splat(self.read(self.pointer("x"), at, F32))
+                    for weight, total in zip(weights, row_sums, strict=True):
+                        self.store(self.multiply_add(x, weight, self.load(total, typ=FLOATS)), total)
+        is_first = self.icmp_signed("==", chunk[0], I64(0))
+        for offset in range(self.width):
+            column = self.add(strip, I64(offset))
+            scale = self.read(self.pointer("row_scale"), column, FLOATS)
+            for row, row_sums in zip(rows, sums, strict=True):
+                out = self.at(self.pointer("out"), self.index(row, self.strips, column), FLOATS)
+                before = self.select(is_first, self.at(self.pointer("bias"), column, FLOATS), out)
+                total = self.load(row_sums[offset], typ=FLOATS)
+                self.write(self.fma(total, scale, self.read(before, I64(0), FLOATS)), out, I64(0))
+
+    def multiply_add(self, x: Any, weight: Any, total: Any) -> Any:
+        if not self.pairs:
+            return self.fma(x, weight, total)
+        x, weight = (self.bitcast(v, ir.VectorType(_Bf16(), 2 * LANES)) for v in (x, weight))
+        return self.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, x, weight)
+
+    def decode_bf16(self, block: Any) -> list[Callable[[], Any]]:
+        def operand(step: int) -> Any:
+            at = self.index(block, BLOCK // 2, step if self.pairs else step // 2)
+            word = self.read(self.pointer("words"), at, INTS)
+            if not self.pairs:
+                word = self.and_(word, INTS(-65536)) if step % 2 else self.shl(word, INTS(16))
+            return self.bitcast(word, FLOATS)
+
+        return [functools.partial(operand, step) for step in range(self.steps)]
+
+    def decode_fp4(self, block: Any) -> list[Callable[[], Any]]:
+        scale = self.e4m3(self.zext(self.read(self.pointer("scales"), block, BYTES), INTS))
+
+        def weight(column: int) -> Any:
+            word = self.read(self.pointer("words"), self.index(block, 2, column // 8), INTS)
+            return self.fmul(self.e2m1(self.lshr(word, INTS(column % 8 * 4))), scale)
+
+        def pair(step: int) -> Any:
+            even, odd = (self.bitcast(weight(2 * step + i), INTS) for i in (0, 1))
+            return self.bitcast(self.or_(self.lshr(even, INTS(16)), odd), FLOATS)  # low halves are zero
+
+        return [functools.partial(pair if self.pairs else weight, step) for step in range(self.steps)]
+
+    def e4m3(self, byte: Any) -> Any:
+        size = self.and_(byte, INTS(0x7F))
+        normal = self.add(self.shl(size, INTS(20)), INTS(120 << 23))
+        subnormal = self.bitcast(self.fmul(self.sitofp(size, FLOATS), FLOATS(2.0**-9)), INTS)
+        bits = self.select(self.icmp_signed("<", size, INTS(8)), subnormal, normal)
+        return self.bitcast(self.or_(bits, self.shl(self.and_(byte, INTS(0x80)), INTS(24))), FLOATS)
+
+    def e2m1(self, codes: Any) -> Any:
+        """The value of the lowest four bits of each lane."""
+        if self.isa.startswith("avx512"):
+            return self.intrinsic("llvm.x86.avx512.permvar.sf.512", FLOATS, FLOATS(list(VALUES)), codes)
+        if self.isa == "avx2":
+            # The look-up has eight entries. XOR with the shifted code sets the sign; the table
+            # cancels the three other bits that come with it.
+            half = ir.VectorType(I32, 8)
+            table = half([_bits(value) ^ code << 28 for code, value in enumerate(MAGNITUDES)])
+            halves = (self.shuffle_vector(codes, codes, half(list(range(i, i + 8)))) for i in (0, 8))
+            low, high = (self.intrinsic("llvm.x86.avx2.permd", half, table, part) for part in halves)
+            bits = self.shuffle_vector(low, high, INTS(list(range(LANES))))
+            return self.bitcast(self.xor(bits, self.shl(codes, INTS(28))), FLOATS)
+        size = self.and_(codes, INTS(7))
+        normal = self.add(self.shl(size, INTS(22)), INTS(126 << 23))
+        small = self.and_(self.neg(size), INTS(_bits(0.5)))
+        bits = self.select(self.icmp_signed("<", size, INTS(2)), small, normal)
+        return self.bitcast(self.or_(bits, self.shl(self.and_(codes, INTS(8)), INTS(28))), FLOATS)
+
+
+def _bits(value: float) -> int:
+    return struct.unpack("i", struct.pack("f", value))[0]
+
+
+@functools.cache
+def gemm(isa: Isa, fp4: bool, pairs: bool) -> Kernel:
+    """Takes the addresses of x, words, scales, row_scale, bias and out, then M, N/16 and K/16."""
+    return Kernel(_Gemm(isa, fp4, pairs), isa)

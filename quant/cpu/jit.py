@@ -1,0 +1,148 @@
+"""Compiles LLVM IR for this processor and runs it on torch's own threads."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from llvmlite import binding, ir
+
+Isa = Literal["avx512_bf16", "avx512", "avx2", "portable"]
+
+LANES = 16  # of every vector; LLVM splits it over narrower registers
+I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BYTES, INTS, FLOATS = (ir.VectorType(lane, LANES) for lane in (I8, I32, F32))
+POINTER = ir.PointerType()
+
+# The processor features that each instruction set needs, best first.
+_FEATURES: dict[Isa, tuple[str, ...]] = {
+    "avx512_bf16": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16"),
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    "avx2": ("avx2", "fma"),
+    "portable": (),
+}
+
+
+@functools.cache
+def supported_isas() -> tuple[Isa, ...]:
+    """The instruction sets that this processor runs, best first."""
+    host = binding.get_host_cpu_features()
+    return tuple(isa for isa, needs in _FEATURES.items() if all(host.get(need) for need in needs))
+
+
+class Builder(ir.IRBuilder):
+    """Writes the body of a kernel. It runs once for each `part` of `parts`, with integer `arguments`."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER]), "part")
+        super().__init__(function.append_basic_block())
+        slots = function.args[0]  # [next part, parts, *arguments]
+        self.part = self.atomic_rmw("add", slots, I64(1), "monotonic")
+        self.parts, *values = (self.read(slots, I64(slot + 1), I64) for slot in range(len(names) + 1))
+        self.arguments = dict(zip(names, values, strict=True))
+        # OpenMP may grant fewer threads than were asked for, so each goes on until no part is left.
+        with self.if_then(self.icmp_signed(">=", self.part, self.parts)):
+            self.ret_void()
+
+    def finish(self) -> ir.Module:
+        self.call(self.function, self.function.args)
+        self.ret_void()
+        return self.module
+
+    def pointer(self, name: str) -> Any:
+        return self.inttoptr(self.arguments[name], POINTER)
+
+    def at(self, base: Any, index: Any, kind: Any) -> Any:
+        return self.gep(base, [index], source_etype=kind)
+
+    def read(self, base: Any, index: Any, kind: Any) -> Any:
+        return self.load(self.at(base, index, kind), typ=kind, align=1)
+
+    def write(self, value: Any, base: Any, index: Any) -> None:
+        self.store(value, self.at(base, index, value.type), align=1)
+
+    def index(self, major: Any, stride: Any, minor: Any) -> Any:
+        """major * stride + minor, where each may be a Python integer."""
+        major, stride, minor = (I64(v) if isinstance(v, int) else v for v in (major, stride, minor))
+        return self.add(self.mul(major, stride), minor)
+
+    def least(self, a: Any, b: Any) -> Any:
+        return self.select(self.icmp_signed("<", a, b), a, b)
+
+    def greatest(self, a: Any, b: Any) -> Any:
+        return self.select(self.icmp_signed(">", a, b), a, b)
+
+    def splat(self, scalar: Any) -> Any:
+        empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
+        return self.shuffle_vector(self.insert_element(empty, scalar, I32(0)), empty, INTS(0))
+
+    def intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.call(
+            self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments
+        )
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return self.intrinsic("llvm.fmuladd.v16f32", FLOATS, a, b, c)
+
+    def stack(self, kind: Any, count: int = 1) -> Any:
+        """Room for `count` values on the stack. LLVM keeps single ones in registers."""
+        with self.goto_block(self.function.entry_basic_block):
+            room = self.alloca(kind, count if count > 1 else None)
+            room.align = 64
+            room.type = POINTER
+        return room
+
+    def variable(self, value: Any) -> Any:
+        room = self.stack(value.type)
+        self.store(value, room)
+        return room
+
+    @contextmanager
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+        counter = self.variable(start)
+        test, body, done = (self.append_basic_block() for _ in range(3))
+        self.branch(test)
+        self.position_at_end(test)
+        value = self.load(counter, typ=I64)
+        self.cbranch(self.icmp_signed("<", value, stop), body, done)
+        self.position_at_end(body)
+        yield value
+        self.store(self.add(value, I64(step)), counter)
+        self.branch(test)
+        self.position_at_end(done)
+
+
+class Kernel:
+    """Machine code for what a `Builder` wrote."""
+
+    def __init__(self, builder: Builder, isa: Isa) -> None:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        features = ",".join(f"+{feature}" for feature in _FEATURES[isa])
+        machine = binding.Target.from_default_triple().create_target_machine(features=features, jit=True)
+        module = binding.parse_assembly(str(builder.finish()))
+        module.triple = machine.triple
+        module.verify()
+        passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1))
+        passes.getModulePassManager().run(module, passes)
+        self._engine = binding.create_mcjit_compiler(module, machine)  # owns the code
+        self._engine.finalize_object()
+        self._part = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address("part"))
+        self._slots = ctypes.c_int64 * (len(builder.arguments) + 2)
+
+    def __call__(self, *arguments: int) -> None:
+        threads = torch.get_num_threads()
+        _launcher()(self._part, self._slots(0, threads, *arguments), threads, 0)
+
+
+@functools.cache
+def _launcher() -> Callable[[Any, Any, int, int], Any]:
+    # A pool of our own would fight torch's OpenMP threads, which spin between operations.
+    if openmp := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
+        return openmp
+    pool = ThreadPoolExecutor()
+    return lambda part, slots, threads, _: list(pool.map(part, [slots] * threads))

@@ -1,0 +1,95 @@
+"""Linear layers over the CPU kernel: FP32 in and out, FP4 or BF16 weights."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from quant.cpu.gemm import gemm, panel_strips
+from quant.cpu.jit import LANES, Isa, supported_isas
+from quant.linear import PackedLinear
+from quant.nvfp4 import BLOCK, FP4Weight
+
+
+class CpuLinear(PackedLinear):
+    words: Tensor
+    scales: Tensor
+    offsets: Tensor
+
+    def __init__(
+        self, shape: tuple[int, int], bias: Tensor | None, fp4: bool, bf16_inputs: bool, isa: Isa | None
+    ) -> None:
+        super().__init__(*shape)
+        self.isa = isa or supported_isas()[0]
+        self.bf16_inputs = bf16_inputs and self.isa == "avx512_bf16"
+        self.padded_rows = shape[0] + -shape[0] % (LANES * panel_strips(self.isa))
+        self.kernel = (
+            f"{'FP4' if fp4 else 'BF16'} weights, {'BF16' if self.bf16_inputs else 'FP32'} inputs, "
+            f"FP32 sums, compiled for {self.isa}"
+        )
+        self._gemm = gemm(self.isa, fp4, self.bf16_inputs)
+        self.register_buffer("offsets", self._pad(torch.zeros(shape[0]) if bias is None else bias.float()))
+
+    def _pad(self, rows: Tensor) -> Tensor:
+        padding = rows.new_zeros(self.padded_rows - len(rows), *rows.shape[1:])
+        return torch.cat([rows.detach(), padding])
+
+    def _to_strips(self, matrix: Tensor) -> Tensor:
+        return self._pad(matrix).view(-1, LANES, matrix.shape[1]).transpose(1, 2).contiguous()
+
+    def _from_strips(self, strips: Tensor) -> Tensor:
+        return strips.transpose(1, 2).reshape(self.padded_rows, -1)[: self.out_features].contiguous()
+
+    def multiply(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.in_features:  # the kernel would read past the end
+            raise ValueError(f"expected {self.in_features} input features, got {x.shape[-1]}")
+        x = x.to(torch.bfloat16 if self.bf16_inputs else torch.float32).contiguous()
+        out = torch.empty(*x.shape[:-1], self.padded_rows, dtype=torch.float32)
+        if rows := x.numel() // self.in_features:
+            weights = self.words, self.scales, self.row_scale, self.offsets
+            addresses = [tensor.data_ptr() for tensor in (x, *weights, out)]
+            self._gemm(*addresses, rows, self.padded_rows // LANES, self.in_features // BLOCK)
+        return out if self.padded_rows == self.out_features else out[..., : self.out_features].contiguous()
+
+
+class CpuFP4Linear(CpuLinear):
+    """The rows of `weights`, one after another, as one layer."""
+
+    def __init__(
+        self, weights: Sequence[FP4Weight], bias: Tensor | None, bf16_inputs: bool, isa: Isa | None = None
+    ) -> None:
+        packed = torch.cat([weight.packed for weight in weights])
+        super().__init__((len(packed), 2 * packed.shape[1]), bias, True, bf16_inputs, isa)
+        scales = torch.cat([weight.scale.view(torch.uint8) for weight in weights])
+        row_scale = torch.cat([(1 / weight.global_scale).expand(weight.shape[0]) for weight in weights])
+        self.register_buffer("words", self._to_strips(packed.view(torch.int32)))
+        self.register_buffer("scales", self._to_strips(scales))
+        self.register_buffer("row_scale", self._pad(row_scale))
+
+    def multiply_transposed(self, grad: Tensor) -> Tensor:
+        packed = self._from_strips(self.words).view(torch.uint8)
+        scale = self._from_strips(self.scales).view(torch.float8_e4m3fn)
+        return grad @ FP4Weight(packed, scale, 1 / self.row_scale[: self.out_features, None]).expand()
+
+
+class CpuBF16Linear(CpuLinear):
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, bf16_inputs: bool, isa: Isa | None = None
+    ) -> None:
+        super().__init__((weight.shape[0], weight.shape[1]), bias, False, bf16_inputs, isa)
+        self.register_buffer("words", self._to_strips(weight.bfloat16().contiguous().view(torch.int32)))
+        self.register_buffer("scales", torch.empty(0))
+        self.register_buffer("row_scale", torch.ones(self.padded_rows))
+
+    @functools.cached_property
+    def _transposed(self) -> "CpuBF16Linear":
+        """Made at the first backward pass. Both copies together are the size of one in FP32."""
+        weight = self._from_strips(self.words).view(torch.bfloat16).T
+        padded = torch.nn.functional.pad(weight, (0, -self.out_features % BLOCK))
+        return CpuBF16Linear(padded, None, self.bf16_inputs, self.isa)
+
+    def multiply_transposed(self, grad: Tensor) -> Tensor:
+        if padding := -self.out_features % BLOCK:
+            grad = torch.nn.functional.pad(grad, (0, padding))
+        return self._transposed.multiply(grad)

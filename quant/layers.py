@@ -1,0 +1,58 @@
+"""Finds a model's blocks and linear layers, and tells which of them read the same input."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from quant.nvfp4 import FP4Weight
+
+# Servers fuse these, and then keep one global scale for all of them.
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"))
+
+
+class StoredFP4(nn.Module):
+    """A quantised Linear as a checkpoint holds it. It does not compute: `swap.to_kernels` replaces it."""
+
+    weight_packed: Tensor
+    weight_scale: Tensor
+    weight_global_scale: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: FP4Weight, bias: Tensor | None) -> None:
+        super().__init__()
+        for name, tensor in (weight.tensors() | {"bias": bias}).items():
+            self.register_buffer(name, None if tensor is None else tensor.detach())
+
+    @property
+    def fp4(self) -> FP4Weight:
+        return FP4Weight(self.weight_packed, self.weight_scale, self.weight_global_scale)
+
+
+def blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The repeated layers of a transformer, by name: the members of its largest ModuleList."""
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    name, largest = max(lists, key=lambda item: sum(map(torch.numel, item[1].state_dict().values())))
+    return {f"{name}.{index}": block for index, block in enumerate(largest)}
+
+
+def linears(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    kinds = nn.Linear, Conv1D, StoredFP4
+    return {name: child for name, child in module.named_modules(prefix=prefix) if isinstance(child, kinds)}
+
+
+def matrix(linear: nn.Module) -> Tensor:
+    """The weights of a dense layer as [out, in]. GPT-2 stores them the other way round."""
+    weight = linear.get_parameter("weight").detach()
+    return weight if isinstance(linear, nn.Linear) else weight.T
+
+
+def sibling_groups(names: Iterable[str]) -> list[list[str]]:
+    """Splits layer names into groups that read the same input, each in the order of `names`."""
+    groups = defaultdict(list)
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        groups[parent, next((family for family in SIBLINGS if leaf in family), leaf)].append(name)
+    return list(groups.values())

@@ -1,0 +1,137 @@
+"""Quantises a model block by block. Only one block at a time is in FP32, or on the GPU."""
+
+import copy
+import fnmatch
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conf.errors import InputError
+from conf.schema import EngineSettings
+from quant import rounding
+from quant.layers import blocks, linears, matrix, sibling_groups
+from quant.nvfp4 import BLOCK, FP4Weight, round_to_nearest
+from quant.swap import to_kernels
+
+MIN_ROWS = 64  # narrower layers are gates and routers: little to save, much to lose
+
+METHODS: dict[str, Callable[[Tensor, Tensor], FP4Weight]] = {
+    "gptq": rounding.gptq,
+    "search": rounding.search,
+    "nearest": lambda weight, _: round_to_nearest(weight),
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """How the model called a block, apart from the hidden states."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def dense_layers(model: nn.Module, keep_dense: Sequence[str]) -> dict[str, str]:
+    """The linear layers in the blocks that stay in BF16, each with the reason."""
+    layers = {
+        name: x for prefix, block in blocks(model).items() for name, x in linears(block, prefix).items()
+    }
+    reasons = {}
+    for pattern in keep_dense:
+        if not (matched := [name for name in layers if _matches(name, pattern)]):
+            raise InputError(f"quant.keep_dense: no layer matches '{pattern}'; one is {next(iter(layers))}.")
+        reasons |= dict.fromkeys(matched, "named in quant.keep_dense")
+    for group in sibling_groups(layers):
+        shapes = [matrix(layers[name]).shape for name in group]
+        if shapes[0][1] % BLOCK:
+            reasons |= dict.fromkeys(group, f"its {shapes[0][1]} inputs are not a multiple of {BLOCK}")
+        elif sum(rows for rows, _ in shapes) < MIN_ROWS:
+            reasons |= dict.fromkeys(group, f"it has fewer than {MIN_ROWS} outputs")
+        elif any(name in reasons for name in group):
+            reasons = dict.fromkeys(group, "it is fused with a dense layer") | reasons
+    return reasons
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+@torch.no_grad()
+def quantize(
+    model: nn.Module,
+    run: Callable[[], object],
+    methods: Sequence[str],
+    dense: Sequence[str],
+    device: torch.device,
+) -> dict[str, dict[str, FP4Weight]]:
+    """The FP4 weights by method and layer. `run` passes the calibration data through `model`."""
+    states, calls = _record_calls(model, run) if list(methods) != ["nearest"] else ([], {})
+    results: dict[str, dict[str, FP4Weight]] = {method: {} for method in methods}
+    for prefix, block in blocks(model).items():
+        layers = {name: layer for name, layer in linears(block).items() if f"{prefix}.{name}" not in dense}
+        groups = sibling_groups(layers)
+        hessians = _advance(block, [group[0] for group in groups], states, calls.get(prefix, []), device)
+        for group in groups:
+            matrices = [matrix(layers[name]) for name in group]
+            joined = torch.cat(matrices).to(device)  # one matrix, so one global scale
+            hessian = hessians.get(group[0], torch.eye(joined.shape[1], device=device))
+            for method in methods:
+                whole = METHODS[method](joined, hessian).to("cpu")
+                parts = (tensor.split([len(m) for m in matrices]) for tensor in (whole.packed, whole.scale))
+                for name, packed, scale in zip(group, *parts, strict=True):
+                    results[method][f"{prefix}.{name}"] = replace(whole, packed=packed, scale=scale)
+    return results
+
+
+def _record_calls(model: nn.Module, run: Callable[[], object]) -> tuple[list[Tensor], dict[str, list[Call]]]:
+    """Runs the model with its blocks switched off. Blocks may differ in their masks and rotations."""
+    named = blocks(model)
+    states: list[Tensor] = []
+    calls: dict[str, list[Call]] = {name: [] for name in named}
+
+    def recorder(name: str) -> Callable[..., Tensor]:
+        def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if name == next(iter(named)):
+                states.append(hidden_states)
+            calls[name].append(Call(args, kwargs))
+            return hidden_states
+
+        return forward
+
+    try:
+        for name, block in named.items():
+            block.forward = recorder(name)
+        run()
+    finally:
+        for block in named.values():
+            del block.forward
+    return states, calls
+
+
+def _advance(
+    block: nn.Module, watched: list[str], states: list[Tensor], calls: list[Call], device: torch.device
+) -> dict[str, Tensor]:
+    """Passes `states` through `block`, in place. Returns X.T @ X for the input of each watched layer."""
+    hessians: dict[str, Tensor] = {}
+    if not calls:
+        return hessians
+    block = copy.deepcopy(block)
+    to_kernels(block, device, EngineSettings(), fuse=False)
+    block.to(device, torch.float32)
+
+    def watch(name: str) -> Callable[..., None]:
+        def hook(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            x = inputs[0].flatten(0, -2)
+            if name not in hessians:
+                hessians[name] = x.new_zeros(x.shape[1], x.shape[1])
+            hessians[name].addmm_(x.T, x)
+
+        return hook
+
+    for name in watched:
+        block.get_submodule(name).register_forward_pre_hook(watch(name))
+    for index, call in enumerate(calls):
+        states[index] = block(states[index].float(), *call.args, **call.kwargs)
+    return hessians

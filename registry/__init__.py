@@ -1,0 +1,1 @@
+"""Submissions, their history and their stored artifacts."""

@@ -1,0 +1,1 @@
+"""The gateway, the replicas and the pipeline that puts a model into service."""

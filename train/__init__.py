@@ -1,0 +1,1 @@
+"""The one Ray Train loop, with its checkpoints, receipts, probe and audit."""

@@ -1,0 +1,1 @@
+"""Users' files, read, checked and staged for the workers."""

@@ -1,0 +1,172 @@
+"""Labelled decisions from a table or from requests with labels."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from conf.errors import InputError
+from conf.schema import DataSettings
+from modeling.decision.request import MAX_OPTIONS, Question, RequestError, parse_questions
+from train.data.records import DataFile, Record, column_key, read_records
+
+TEXT_COLUMNS = (
+    "text",
+    "state",
+    "message",
+    "sentence",
+    "input",
+    "utterance",
+    "query",
+    "content",
+    "body",
+    "review",
+)
+LABEL_COLUMNS = ("label", "category", "intent", "class", "target", "labels", "topic", "sentiment", "answer")
+LABEL_FIELDS = ("labels", "answers", "expected", "gold")
+_SIDES = {"true": "true", "yes": "true", "1": "true", "false": "false", "no": "false", "0": "false"}
+
+
+class DecisionReader:
+    """Yields rows with an `input` (a request) and `targets` (question -> {option: probability}).
+
+    A table's question takes its options from the first table read, unless `table_question` gives it.
+    """
+
+    def __init__(self, settings: DataSettings, table_question: dict[str, Any] | None = None) -> None:
+        self._settings = settings
+        self._texts = (column_key(settings.text_column),) if settings.text_column else TEXT_COLUMNS
+        self._labels = (column_key(settings.label_column),) if settings.label_column else LABEL_COLUMNS
+        self._table = table_question and parse_questions(table_question)
+
+    def __call__(self, file: DataFile) -> Iterator[tuple[Record, dict[str, Any]]]:
+        for record in self._records(file):
+            try:
+                row = _request_row(record) if "questions" in record.fields else self._table_row(file, record)
+            except RequestError as error:
+                raise record.error(str(error)) from None
+            yield record, row
+
+    def _records(self, file: DataFile) -> Iterator[Record]:
+        return read_records(file, (*self._texts, *self._labels, "questions"))
+
+    def _table_row(self, file: DataFile, record: Record) -> dict[str, Any]:
+        text, label, column = self._cells(record)
+        self._table = self._table or self._question_of(file, column)
+        [(name, question)] = self._table.items()
+        request = {"state": text, "questions": {name: question.wire()}}
+        return {"input": request, "targets": {name: _target(record, name, question, label)}}
+
+    def _cells(self, record: Record) -> tuple[Any, str, str]:
+        """The text, the label and the label's column."""
+        keys = list(record.fields)
+        text, label = ([key for key in keys if key in names] for names in (self._texts, self._labels))
+        if len(keys) == 2 and len(text + label) == 1:  # the other column can only be the missing one
+            other = [key for key in keys if key not in text + label]
+            text, label = (
+                text or other * (not self._settings.text_column),
+                label or other * (not self._settings.label_column),
+            )
+        for role, found in (("text", text), ("label", label)):
+            if len(found) != 1:
+                problem = f"{' or '.join(found)} could each be the {role}" if found else f"there is no {role}"
+                raise record.error(f"{problem} among its columns ({', '.join(keys)}): set data.{role}_column")
+        state, value = record.fields[text[0]], record.fields[label[0]]
+        if not isinstance(state, dict | list):
+            state = _cell_text(state).replace("\r\n", "\n")
+        if state == "" or not _cell_text(value):
+            raise record.error(
+                f"its {'text' if state == '' else 'label'} is empty: fill it in or delete the row"
+            )
+        return state, _cell_text(value), label[0]
+
+    def _question_of(self, file: DataFile, column: str) -> dict[str, Question]:
+        spellings: Counter[str] = Counter()
+        for record in self._records(file):
+            spellings[self._cells(record)[1]] += 1
+            if len(spellings) > 4 * MAX_OPTIONS:
+                break
+        # Labels that differ only in case are one label, in its commonest spelling.
+        options = {label.casefold(): label for label, _ in reversed(spellings.most_common())}
+        if not 2 <= len(options) <= MAX_OPTIONS:
+            count = "only one label" if len(options) < 2 else f"more than {MAX_OPTIONS} labels"
+            raise InputError(f"{file.name} has {count} in '{column}': check data.label_column.")
+        criteria = dict.fromkeys(options[key] for key in sorted(options))
+        return {column: Question("choice", self._settings.question or column.replace("_", " "), criteria)}
+
+
+def _cell_text(value: Any) -> str:
+    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value).strip()
+
+
+def _request_row(record: Record) -> dict[str, Any]:
+    bodies = _object(record, "questions")
+    questions = parse_questions(bodies)
+    labels = {name: body["label"] for name, body in bodies.items() if body.get("label") is not None}
+    for field in LABEL_FIELDS:
+        if record.fields.get(field) is not None:
+            labels |= _object(record, field)
+    if stray := [name for name in labels if name not in questions]:
+        raise record.error(f"it has a label for '{stray[0]}', which is not one of its questions")
+    if not labels:
+        raise record.error('it has no label: add "labels": {question id: answer}')
+    labelled = {name: question for name, question in questions.items() if name in labels}
+    return {
+        "input": {
+            "state": record.fields.get("state"),
+            "questions": {n: q.wire() for n, q in labelled.items()},
+        },
+        "targets": {
+            name: _target(record, name, question, labels[name]) for name, question in labelled.items()
+        },
+    }
+
+
+def _object(record: Record, field: str) -> dict[str, Any]:
+    """Tables hold an object as JSON text, and Parquet fills the keys that a row lacks with null."""
+    value = record.fields[field]
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise record.error(f"'{field}' must be an object with the question ids as its keys")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _target(record: Record, name: str, question: Question, label: Any) -> dict[str, float]:
+    """`label` is an option, a truth value, a level, a distribution, or an answer as the protocol gives it."""
+    given = label
+    if isinstance(label, dict) and not set(label) <= set(question.criteria):
+        label = next((label[key] for key in ("probabilities", "label", question.type) if key in label), label)
+    if question.type == "noul" and isinstance(label, float) and 0 <= label <= 1:
+        label = {"true": label, "false": 1 - label}
+    if isinstance(label, list) and len(label) == len(question.criteria):
+        label = dict(
+            zip(("false", "true") if question.type == "noul" else question.criteria, label, strict=True)
+        )
+    target = {}
+    for key, weight in label.items() if isinstance(label, dict) else [(label, 1.0)]:
+        if (option := _option(question, key)) is None:
+            shown = ", ".join(list(question.criteria)[:8]) + (", ..." if len(question.criteria) > 8 else "")
+            raise record.error(f"the label {key!r} is not an option of '{name}' ({shown})")
+        target[option] = weight
+    numbers = all(isinstance(w, int | float) and math.isfinite(w) and w >= 0 for w in target.values())
+    if not numbers or abs(sum(target.values()) - 1) > 0.02:
+        raise record.error(f"the probabilities of '{name}' must be numbers that add up to 1, not {given}")
+    return {option: weight / sum(target.values()) for option, weight in target.items()}
+
+
+def _option(question: Question, label: Any) -> str | None:
+    text = _cell_text(int(label) if isinstance(label, float) and label.is_integer() else label)
+    if question.type == "noul":
+        return _SIDES.get(text.casefold())
+    if text in question.criteria:
+        return text
+    matches = [
+        option
+        for option, description in question.criteria.items()
+        if _cell_text(description if question.type == "score" else option).casefold() == text.casefold()
+    ]
+    return matches[0] if len(matches) == 1 else None

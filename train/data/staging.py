@@ -1,0 +1,99 @@
+"""Checks every row once, before training, and stores it in an Arrow file that the workers map into memory."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from conf.errors import InputError
+from modeling.decision.request import TooLongError
+from train.data.records import DataFile, Record, fetched
+
+Row = dict[str, Any]  # its `input` is a request; the rest belongs to the recipe
+Reader = Callable[[DataFile], Iterator[tuple[Record, Row]]]
+
+CHUNK_ROWS = 64  # compressed together: rows repeat their questions, and a read unpacks a whole chunk
+SCHEMA = pa.schema([("line", pa.int64()), ("tokens", pa.int64()), ("key", pa.uint64()), ("row", pa.string())])
+
+
+@dataclass
+class Staged:
+    """What a file held."""
+
+    rows: int = 0
+    hash: str = ""  # of the rows, so the same however the file was saved
+    too_long: int = 0  # rows left out
+    too_long_lines: list[int] = field(default_factory=list)  # the first few of them
+
+
+def stage(name: str, read: Reader, encode: Callable[[Any], Any], target: Path) -> Staged:
+    staged, digest = Staged(), hashlib.sha256()
+
+    def checked(file: DataFile) -> Iterator[dict[str, Any]]:
+        for record, row in read(file):
+            try:
+                text = json.dumps(row, ensure_ascii=False).encode()
+                tokens = encode(row["input"]).tokens
+            except TooLongError:
+                staged.too_long += 1
+                staged.too_long_lines += [record.line] * (staged.too_long <= 5)
+                continue
+            except (InputError, UnicodeEncodeError) as error:
+                raise record.error(str(error).rstrip(".")) from None
+            staged.rows += 1
+            digest.update(text)
+            key = hashlib.sha256(json.dumps(row["input"]).encode()).digest()[:8]
+            yield {"line": record.line, "tokens": tokens, "key": int.from_bytes(key), "row": text}
+
+    with fetched(name) as file:
+        _write(checked(file), target)
+    if not staged.rows:
+        cause = f"all {staged.too_long} are longer than the model takes" if staged.too_long else "it has none"
+        raise InputError(f"{name} gives no rows: {cause}.")
+    staged.hash = digest.hexdigest()
+    return staged
+
+
+def _write(entries: Iterator[dict[str, Any]], path: Path) -> None:
+    with pa.ipc.new_file(str(path), SCHEMA, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        while chunk := list(itertools.islice(entries, CHUNK_ROWS)):
+            writer.write_batch(pa.RecordBatch.from_pylist(chunk, SCHEMA))
+
+
+class Rows:
+    """The rows of a staged file, or those at `indices`."""
+
+    def __init__(self, path: Path, indices: np.ndarray | None = None) -> None:
+        self._path, self._file = path, pa.ipc.open_file(pa.memory_map(str(path)))
+        chunks = self._file.num_record_batches
+        count = CHUNK_ROWS * (chunks - 1) + self._file.get_batch(chunks - 1).num_rows
+        self._indices = np.arange(count) if indices is None else indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def select(self, positions: Sequence[int] | np.ndarray) -> "Rows":
+        return Rows(self._path, self._indices[np.asarray(positions, dtype=np.int64)])
+
+    def read(self, positions: Sequence[int] | np.ndarray) -> list[Row]:
+        return [json.loads(self._entry(position)["row"]) for position in positions]
+
+    def write(self, path: Path) -> None:
+        _write(map(self._entry, range(len(self))), path)
+
+    def _entry(self, position: int) -> dict[str, Any]:
+        chunk, row = divmod(int(self._indices[position]), CHUNK_ROWS)
+        return self._file.get_batch(chunk).slice(row, 1).to_pylist()[0]
+
+    def column(self, name: str) -> np.ndarray:
+        """`line`, `tokens` or `key` of each row. Rows with the same input have the same key."""
+        chunks = range(self._file.num_record_batches)
+        return np.concatenate([np.array(self._file.get_batch(chunk)[name]) for chunk in chunks])[
+            self._indices
+        ]

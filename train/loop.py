@@ -1,0 +1,188 @@
+"""The one training loop. It runs on every worker and knows no recipe by name."""
+
+import math
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from conf.errors import CheckError
+from modeling import machine
+from modeling.manifest import Manifest
+from modeling.reload import record_examples
+from modeling.samples import MAX_CALIBRATION, MAX_VALIDATION, Samples
+from modeling.source import open_source
+from train import checkpoint, parallel
+from train import run_folder as files
+from train.data.order import batch_at
+from train.data.staging import Rows
+from train.lora import activations
+from train.plan import Plan
+from train.recipes import RECIPES
+from train.run_folder import RunFolder
+
+
+class Loop:
+    def __init__(self, run: RunFolder, plan: Plan, data: Path, device: torch.device) -> None:
+        self.run, self.plan, self.device = run, plan, device
+        self.settings = plan.settings.train
+        self.rows = plan.splits(data)
+        self.base = open_source(plan.settings.model.base, plan.settings.model.revision)
+
+        _seed(self.settings.seed)  # the same initial weights on every worker
+        self.recipe = RECIPES[plan.settings.recipe](plan.settings, self.base, device)
+        _seed(self.settings.seed + 1 + parallel.rank())  # and different dropout
+        for name, group in self.recipe.groups().items():
+            for parameter in group.parameters:
+                parameter.requires_grad_(name in plan.groups)
+        self.parallel = parallel.Parallel(self.recipe, self.settings, device)
+        self.groups = {name: group for name, group in self.recipe.groups().items() if name in plan.groups}
+
+        optimizer = torch.optim.AdamW(
+            [{"params": group.parameters} for group in self.groups.values()],
+            lr=1.0,  # each schedule gives the rate itself
+            weight_decay=self.settings.weight_decay,
+            fused=True,
+        )
+        schedules = [lambda step, group=group: group.schedule(step) for group in self.groups.values()]
+        trainable = {name: p for name, p in self.recipe.named_parameters() if p.requires_grad}
+        self.state = checkpoint.State(
+            trainable, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedules)
+        )
+
+    def train(self, worker: dict[str, Any], pause_at: int | None = None) -> None:
+        """Trains from the latest checkpoint. `worker` identifies this process in the records."""
+        state, initial = self.state, self._hashes()
+        checkpoint.restore(self.run, state)
+        attempt = self._sign_in(worker)
+        state.before = state.before or self._metrics("test" if "test" in self.rows else "validation")
+        self.recipe.train()
+        while state.step < (last := pause_at or self.plan.steps):
+            self._record(self.step(), attempt, worker)
+            if state.step % self.settings.checkpoint_every == 0 or state.step == last:
+                checkpoint.save(self.run, state)
+        self.recipe.eval()
+        if not pause_at:
+            self._finish(initial)
+
+    def step(self) -> dict[str, Any]:
+        """One update. Returns what this worker saw of it."""
+        state, rows, backbone = self.state, self.rows["train"], self.recipe.model.network.backbone
+        started, tokens = time.perf_counter(), backbone.tokens_computed
+        batch = rows.read(batch_at(state.position, self.settings.batch_size, len(rows), self.settings.seed))
+        state.optimizer.zero_grad()
+        loss, samples = self.parallel.backward(batch)
+        sums = {name: _absolute_sum(group.parameters) for name, group in self.groups.items()}
+        norm = parallel.whole(
+            torch.nn.utils.clip_grad_norm_(state.parameters.values(), self.settings.max_grad_norm)
+        )
+        if not math.isfinite(norm):
+            raise CheckError(f"The gradient of step {state.step + 1} is not finite: lower the learning rate.")
+        state.optimizer.step()
+        state.scheduler.step()
+        state.step, state.position = state.step + 1, state.position + len(batch)
+        return {
+            "loss": loss,
+            "samples": samples,
+            "grad_norm": norm.item(),
+            "grad_abs_sum": sums,
+            "tokens": backbone.tokens_computed - tokens,
+            "schedule": backbone.schedule,
+            "rematerialize": self.parallel.rematerialized,
+            "scheduler_step": state.scheduler.last_epoch,
+            "seconds": time.perf_counter() - started,
+            "memory": machine.peak_memory(self.device),
+        }
+
+    def _sign_in(self, worker: dict[str, Any]) -> int:
+        """Writes the start-up records. Returns the number of this attempt."""
+        earlier = self.run.read_log(files.WORKERS)
+        attempt = parallel.gather(1 + max((record["attempt"] for record in earlier), default=0))[0]
+        mine = {"attempt": attempt, "rank": parallel.rank(), "resumed_from": self.state.step, **worker}
+        records = parallel.gather(mine | {"device": machine.describe(self.device)})
+        if parallel.rank() == 0:
+            # Receipts of the steps since the checkpoint stay, as evidence. Their curve is drawn again.
+            kept = [row for row in self.run.read_log(files.METRICS) if row["global_step"] <= self.state.step]
+            self.run.rewrite_log(files.METRICS, kept)
+            self.run.rewrite_log(files.RECEIPTS, self.run.read_log(files.RECEIPTS))
+            self.run.rewrite_log(files.WORKERS, earlier + records)
+        return attempt
+
+    def _record(self, mine: dict[str, Any], attempt: int, worker: dict[str, Any]) -> None:
+        seen = parallel.gather(mine | {"rank": parallel.rank(), "worker": worker["worker"]})
+        if parallel.rank():
+            return
+        step = {"global_step": self.state.step}
+        keys = "rank", "worker", "samples", "scheduler_step", "grad_norm", "schedule", "rematerialize"
+        self.run.append(files.RECEIPTS, [step | {"attempt": attempt} | {k: s[k] for k in keys} for s in seen])
+        row = step | {
+            "epoch": (self.state.position - 1) // len(self.rows["train"]),
+            "loss": sum(s["loss"] for s in seen),
+            "grad_norm": mine["grad_norm"],
+            "tokens": sum(s["tokens"] for s in seen),
+            "seconds": max(s["seconds"] for s in seen),
+        }
+        row |= {key: max(s["memory"][key] for s in seen) for key in mine["memory"]}
+        for name, rate in zip(self.groups, self.state.scheduler.get_last_lr(), strict=True):
+            row |= {f"lr_{name}": rate, f"grad_abs_sum_{name}": mine["grad_abs_sum"][name]}
+        self.run.append(files.METRICS, [row])
+
+    def _hashes(self) -> dict[str, str]:
+        frozen = [p for p in self.recipe.parameters() if not p.requires_grad] + list(self.recipe.buffers())
+        tensors = {"frozen": frozen} | {name: group.parameters for name, group in self.groups.items()}
+        return {name: parallel.digest(group) for name, group in tensors.items()}
+
+    def _metrics(self, split: str) -> dict[str, float]:
+        return self.recipe.metrics(self.parallel.predict(self.rows[split]))
+
+    def _finish(self, initial: dict[str, str]) -> None:
+        hashes = {name: {"before": initial[name], "after": after} for name, after in self._hashes().items()}
+        predictions = self.parallel.predict(self.rows["validation"])
+        fitted = self.recipe.calibrate(predictions)
+        validation = self._metrics("validation")
+        metrics = (self._metrics("test") if "test" in self.rows else validation) | fitted
+        metrics |= {
+            "split": "test" if "test" in self.rows else "validation",
+            "before": self.state.before,
+            "validation": validation,
+            "validation_uncalibrated": self.recipe.metrics(predictions),
+        }
+        samples = Samples(
+            _inputs(self.rows["train"], MAX_CALIBRATION), _inputs(self.rows["validation"], MAX_VALIDATION)
+        )
+        examples = record_examples(self.recipe.model, samples.validation)
+        sharded = self.settings.strategy == "fsdp"
+        drift = None if sharded else self.recipe.head_drift(self.rows["validation"].read([0]))
+        self.parallel.unshard_trainable()
+        if parallel.rank():
+            return
+        with self.run.new_folder(files.MODEL) as folder:
+            self.recipe.save(folder)
+            samples.write(folder)
+            base = self.base.base, self.base.base_revision
+            Manifest(self.recipe.kind, *base, self.plan.data["train"].hash, examples).write(folder)
+        computed_in = activations(self.plan.settings, self.device)
+        self.run.write(
+            files.RESULT,
+            {"metrics": metrics, "hashes": hashes, "head_drift": drift, "activations": computed_in},
+        )
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _absolute_sum(parameters: list[torch.nn.Parameter]) -> float:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return parallel.whole(torch.nn.utils.get_total_norm(gradients, 1)).item()
+
+
+def _inputs(rows: Rows, most: int) -> list[dict[str, Any]]:
+    """A random sample, since files are often sorted by label."""
+    chosen = np.random.default_rng(0).choice(len(rows), min(most, len(rows)), replace=False)
+    return [row["input"] for row in rows.read(chosen)]

@@ -1,0 +1,108 @@
+"""How good, and how well calibrated, a decision model's probabilities are."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+
+from modeling.decision.request import parse_questions
+from modeling.kinds import Model
+from train.data.staging import Row
+
+BINS = 15
+TEMPERATURES = 0.25, 20.0  # a few rows, all right, would otherwise drive it to zero
+TINY = 1e-30
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    question: str
+    options: tuple[str, ...]
+    target: np.ndarray
+    probabilities: np.ndarray
+
+    @property
+    def answer(self) -> str:
+        return self.options[self.probabilities.argmax()]
+
+    @property
+    def truth(self) -> str:
+        return self.options[self.target.argmax()]
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(options: tuple[str, ...]) -> tuple[str, ...]:
+    return options
+
+
+def targets(row: Row) -> Iterator[tuple[str, tuple[str, ...], np.ndarray]]:
+    """For each question of a row: its name, its options and their target probabilities."""
+    for name, question in parse_questions(row["input"]["questions"]).items():
+        target = [row["targets"][name].get(option, 0.0) for option in question.criteria]
+        yield name, _shared(tuple(question.criteria)), np.array(target, dtype=np.float32)
+
+
+def predict(model: Model, rows: Sequence[Row]) -> list[Prediction]:
+    outputs = model.distributions([model.encode(row["input"]) for row in rows])
+    expected = (target for row in rows for target in targets(row))
+    return [Prediction(*target, output.numpy()) for target, output in zip(expected, outputs, strict=True)]
+
+
+def metrics(predictions: list[Prediction]) -> dict[str, float]:
+    """Means over all answers. `micro_f1` counts the true side of yes/no questions, if there are any."""
+    result = {
+        "accuracy": float(np.mean([p.answer == p.truth for p in predictions])),
+        "nll": float(np.mean([-p.target @ np.log(p.probabilities + TINY) for p in predictions])),
+        "brier": float(np.mean([np.square(p.probabilities - p.target).sum() for p in predictions])),
+        "ece": sum(b["answers"] * abs(b["accuracy"] - b["confidence"]) for b in reliability(predictions))
+        / len(predictions),
+        "answers": len(predictions),
+    }
+    if nouls := [p for p in predictions if p.options == ("true", "false")]:
+        hits = sum(p.answer == p.truth == "true" for p in nouls)
+        result["micro_f1"] = 2 * hits / max(1, 2 * hits + sum(p.answer != p.truth for p in nouls))
+    return result
+
+
+def reliability(predictions: list[Prediction]) -> list[dict[str, float]]:
+    """Accuracy against the probability of the chosen answer, in equal bins."""
+    confidence = np.array([p.probabilities.max() for p in predictions])
+    right = np.array([p.answer == p.truth for p in predictions])
+    bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
+    return [
+        {
+            "confidence": float(confidence[at].mean()),
+            "accuracy": float(right[at].mean()),
+            "answers": int(at.sum()),
+        }
+        for at in (bins == index for index in np.unique(bins))
+    ]
+
+
+def by_question(predictions: list[Prediction]) -> dict[str, dict[str, float]]:
+    groups = defaultdict(list)
+    for prediction in predictions:
+        groups[prediction.question].append(prediction)
+    return {name: metrics(group) for name, group in groups.items()}
+
+
+def confusions(predictions: list[Prediction], most: int = 10) -> list[dict[str, Any]]:
+    counts = Counter((p.question, p.truth, p.answer) for p in predictions if p.answer != p.truth)
+    keys = "question", "truth", "answer", "count"
+    return [dict(zip(keys, (*mistake, count), strict=True)) for mistake, count in counts.most_common(most)]
+
+
+def fit_temperature(predictions: list[Prediction]) -> float:
+    """The divisor of the logits that gives the lowest negative log-likelihood."""
+    logits = [np.log(p.probabilities + TINY) for p in predictions]
+
+    def nll(log_temperature: float) -> float:
+        scale = np.exp(-log_temperature)
+        return -sum(p.target @ log_softmax(row * scale) for p, row in zip(predictions, logits, strict=True))
+
+    return float(np.exp(minimize_scalar(nll, bounds=np.log(TEMPERATURES), method="bounded").x))

@@ -1,0 +1,74 @@
+"""What a recipe gives the one loop: data, trainable parameters and a loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from conf.schema import Settings
+from modeling.source import Source
+from train.data.staging import Reader, Row
+from train.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Group:
+    parameters: list[nn.Parameter]
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What the driver needs before any worker starts."""
+
+    read: Reader
+    encode: Callable[[Any], Any]  # raises InputError for an input that the model cannot take
+    schedule: str  # the one that the base allows: prefix or plain
+    groups: tuple[str, ...]  # the names of the parameter groups
+
+
+class Recipe(nn.Module, ABC):
+    kind: ClassVar[str]
+    model: Any  # a module, and a `modeling.kinds.Model`
+
+    @abstractmethod
+    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
+        super().__init__()
+
+    @staticmethod
+    @abstractmethod
+    def intake(settings: Settings, base: Source) -> Intake: ...
+
+    @abstractmethod
+    def groups(self) -> dict[str, Group]: ...
+
+    @abstractmethod
+    def count(self, rows: Sequence[Row]) -> int:
+        """The number of terms in the loss. The loop divides by its sum over the whole global batch."""
+
+    @abstractmethod
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        """The loss, summed over its terms."""
+
+    @abstractmethod
+    def predict(self, rows: Sequence[Row]) -> list[Any]:
+        """What `calibrate` and `metrics` need to know about `rows`."""
+
+    @abstractmethod
+    def calibrate(self, predictions: list[Any]) -> dict[str, float]:
+        """Fits whatever is fitted on validation rows after training, and returns it."""
+
+    @staticmethod
+    @abstractmethod
+    def metrics(predictions: list[Any]) -> dict[str, float]: ...
+
+    @abstractmethod
+    def head_drift(self, rows: Sequence[Row]) -> float:
+        """The most that an output moves between a BF16 head and the FP32 one."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...

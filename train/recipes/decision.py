@@ -1,0 +1,87 @@
+"""LoRA and a head for decisions: smoothed cross-entropy plus a Brier term, then a temperature."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from conf.schema import Settings
+from modeling.decision.model import DecisionModel, Encoder
+from modeling.kinds import uncached
+from modeling.network import load_tokenizer
+from modeling.source import Source
+from train import lora, quality
+from train.data.decisions import DecisionReader
+from train.data.staging import Row
+from train.recipe import Group, Intake, Recipe
+from train.schedule import Schedule
+
+
+def decision_loss(logits: Tensor, targets: Tensor, smoothing: float, brier_weight: float) -> Tensor:
+    """Summed over questions. Both tensors are [questions, options]; padding has the logit -inf."""
+    allowed = logits != -torch.inf
+    log_p = logits.log_softmax(-1)
+    smoothed = (1 - smoothing) * targets + smoothing * allowed / allowed.sum(-1, keepdim=True)
+    cross_entropy = -(smoothed * log_p.masked_fill(~allowed, 0)).sum()
+    return cross_entropy + brier_weight * (log_p.exp() - targets).square().sum()
+
+
+class DecisionRecipe(Recipe):
+    kind = "decision"
+    metrics = staticmethod(quality.metrics)
+
+    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
+        super().__init__(settings, base, device)
+        self._settings, self._base = settings.train, base
+        self._lora = lora.LoraBase(settings, base, device)
+        self.model = DecisionModel(self._lora.network, base, uncached(), settings.model.head)
+
+    @staticmethod
+    def intake(settings: Settings, base: Source) -> Intake:
+        groups = ("head", "lora") if settings.model.head == "joint" else ("lora",)
+        encode = Encoder(base, settings.model.head)
+        return Intake(DecisionReader(settings.data), encode, lora.check_base(settings, base), groups)
+
+    def groups(self) -> dict[str, Group]:
+        steps = self._settings.steps or 0
+        warmup = round(self._settings.warmup * steps)
+        head = Group(list(self.model.head.parameters()), Schedule(self._settings.head_lr, steps, warmup))
+        adapter = [parameter for parameter in self.model.backbone.parameters() if parameter.requires_grad]
+        groups = {"head": head, "lora": Group(adapter, Schedule(self._settings.lr, steps, warmup))}
+        return {name: group for name, group in groups.items() if group.parameters}
+
+    def train(self, mode: bool = True) -> Self:
+        self._lora.train(mode)
+        return self
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return sum(len(row["targets"]) for row in rows)
+
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        logits = self.model([self.model.encode(row["input"]) for row in rows])
+        targets = [torch.from_numpy(target) for row in rows for _, _, target in quality.targets(row)]
+        padded = torch.nn.utils.rnn.pad_sequence(targets, batch_first=True).to(logits)
+        return decision_loss(logits, padded, self._settings.label_smoothing, self._settings.brier_weight)
+
+    def predict(self, rows: Sequence[Row]) -> list[quality.Prediction]:
+        return quality.predict(self.model, rows)
+
+    def calibrate(self, predictions: list[quality.Prediction]) -> dict[str, float]:
+        temperature = quality.fit_temperature(predictions)
+        self.model.head.rescale(temperature)
+        return {"temperature": temperature}
+
+    @torch.no_grad()
+    def head_drift(self, rows: Sequence[Row]) -> float:
+        prompts = [prompt for row in rows for prompt in self.model.encode(row["input"]).prompts]
+        heads = self.model.head, copy.deepcopy(self.model.head).bfloat16()
+        exact, rounded = (head(self.model.backbone, prompts).float().softmax(-1) for head in heads)
+        return (exact - rounded).abs().max().item()
+
+    def save(self, folder: Path) -> None:
+        self._lora.save(folder)
+        self.model.save_head(folder)
+        load_tokenizer(self._base).save_pretrained(folder)

@@ -1,0 +1,131 @@
+"""Runs the loop on Ray Train, and checks what it left."""
+
+import contextlib
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import filelock
+import psutil
+import pyarrow.fs
+import ray
+import ray.train
+import ray.train.torch
+import torch
+
+from conf.errors import CheckError, InputError
+from modeling import machine
+from modeling.reload import check_reload
+from train import run_folder as files
+from train.audit import audit
+from train.loop import Loop
+from train.plan import Plan
+from train.progress import following
+from train.run_folder import RunFolder
+
+log = logging.getLogger("seatrial")
+
+
+def train(run: RunFolder) -> dict[str, Any]:
+    """Finishes the run, from wherever it stands. Returns its result."""
+    with _only_trainer(run):
+        if not run.read(files.RESULT):
+            fit(run)
+        result = run.read(files.RESULT)
+        if problems := audit(run).problems:
+            raise CheckError(f"The run in {run.location} failed its audit. {problems[0]}")
+        result["reload_difference"] = _reload_in_fresh_process(run, result["activations"])
+        run.write(files.RESULT, result)
+    return result
+
+
+def fit(run: RunFolder, pause_at: int | None = None) -> None:
+    plan = Plan.from_json(run.read(files.PLAN))
+    settings, resources = plan.settings.train, ray.cluster_resources()
+    unit = "GPU" if resources.get("GPU") else "CPU"
+    if settings.workers > resources.get(unit, 0):
+        raise InputError(
+            f"train.workers={settings.workers}, but the cluster has {resources.get(unit, 0):g} {unit}s."
+        )
+    (run / files.ERROR).unlink(missing_ok=True)
+    scratch = run / f".ray-{uuid.uuid4().hex[:8]}"  # Ray's own bookkeeping; the checkpoints are ours
+    remote = None if run.is_local else pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(scratch.fs))
+    trainer = ray.train.torch.TorchTrainer(
+        _work,
+        train_loop_config={"run": run.location, "pause_at": pause_at},
+        scaling_config=ray.train.ScalingConfig(num_workers=settings.workers, use_gpu=unit == "GPU"),
+        run_config=ray.train.RunConfig(
+            name=scratch.name,
+            storage_path=scratch.parent.path,
+            storage_filesystem=remote,
+            failure_config=ray.train.FailureConfig(max_failures=settings.max_failures),
+        ),
+    )
+    try:
+        with following(run, plan.steps):
+            trainer.fit()
+    except ray.train.TrainingFailedError as error:
+        if not run.read(files.ERROR):
+            log.error(error)
+            raise CheckError(
+                f"Training failed. The same command resumes from {run / files.CHECKPOINTS}."
+            ) from None
+    finally:
+        for leftover in (run / "").glob(".ray-*"):
+            leftover.fs.rm(leftover.path, recursive=True)
+    if failure := run.read(files.ERROR):
+        raise (InputError if failure["bad_input"] else CheckError)(failure["message"])
+
+
+def _work(config: dict[str, Any]) -> None:
+    run, context = RunFolder(config["run"]), ray.get_runtime_context()
+    if not (stored := run.read_plan()):
+        raise InputError(f"A worker cannot see {run.location}: set out to a shared folder or an s3:// URL.")
+    machine.claim(max(1, machine.cores() // ray.train.get_context().get_local_world_size()))
+    worker = {
+        "worker": context.get_worker_id(),
+        "actor_id": context.get_actor_id(),
+        "node_id": context.get_node_id(),
+        "job_id": context.get_job_id(),
+        "pid": os.getpid(),
+        "start_time": datetime.fromtimestamp(psutil.Process().create_time(), UTC).isoformat(),
+    }
+    try:
+        with run.local(files.DATA) as data:
+            Loop(run, Plan.from_json(stored), data, ray.train.torch.get_device()).train(
+                worker, config["pause_at"]
+            )
+    except (InputError, CheckError) as error:  # a new worker would only meet the same
+        run.write(files.ERROR, {"message": str(error), "bad_input": isinstance(error, InputError)})
+    except torch.OutOfMemoryError:
+        mends = "train.micro_batch_size, train.rematerialize=true, train.strategy=fsdp or an FP4 base"
+        run.write(files.ERROR, {"message": f"A worker ran out of memory: try {mends}.", "bad_input": False})
+
+
+def _reload_in_fresh_process(run: RunFolder, activations: str) -> float:
+    @ray.remote(max_calls=1, num_gpus=min(1, ray.cluster_resources().get("GPU", 0)))
+    def reload() -> float:
+        machine.claim()
+        with run.local(files.MODEL) as folder:
+            return check_reload(folder, activations)
+
+    try:
+        return ray.get(reload.remote())
+    except (CheckError, InputError) as error:
+        raise CheckError(
+            f"The saved model failed its reload check. {getattr(error, 'cause', error)}"
+        ) from None
+
+
+@contextlib.contextmanager
+def _only_trainer(run: RunFolder) -> Iterator[None]:
+    try:
+        with filelock.FileLock((run / ".lock").path, timeout=0) if run.is_local else contextlib.nullcontext():
+            yield
+    except filelock.Timeout:
+        raise InputError(
+            f"Another command is training in {run.location}: wait for it, or set a new out."
+        ) from None
