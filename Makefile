@@ -17,7 +17,7 @@ test: install
 	$(BIN)/pytest
 
 quick: install
-	$(BIN)/pytest -m 'not cluster'
+	$(BIN)/pytest -m 'not slow'
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 from apps.head import sweep
 from conf.errors import CheckError, InputError
@@ -78,9 +80,14 @@ def service() -> Head | None:
     return head if head and head.process() else None
 
 
-def start_service() -> Head:
+def starting_alone() -> FileLock:
+    """Two commands that both find no service must not both start one."""
+    return FileLock(home() / "cluster.lock")
+
+
+def start_service() -> None:
     stop_service()  # what a crash left
-    return _start(home() / "cluster.json", home() / "cluster.log", leash=False)[0]
+    _start(home() / "cluster.json", home() / "cluster.log", leash=False)
 
 
 def stop_service() -> None:
@@ -123,6 +130,7 @@ def connected() -> Iterator[bool]:
             except (ConnectionError, ValueError) as error:
                 raise InputError(f"No Ray cluster answers at {address}: check RAY_ADDRESS. {error}") from None
         stack.callback(ray.shutdown)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has replaced ours
         yield lasting
 
 
@@ -135,7 +143,7 @@ def _read(path: Path) -> Head | None:
 
 def _start(state_file: Path, log_file: Path, leash: bool) -> tuple[Head, subprocess.Popen[bytes]]:
     home().mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError), open(token_file(), "x", opener=_private) as file:  # noqa: PTH123
+    with contextlib.suppress(FileExistsError), open(token_file(), "x", opener=_private) as file:
         file.write(secrets.token_hex(32))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])  # for jobs
     with log_file.open("wb") as output:

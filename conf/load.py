@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass
@@ -116,5 +117,12 @@ def _check(settings: Settings) -> None:
             raise InputError(f"{key}={value} is not valid: use a finite number of at least {low:g}.")
         if high is not None and value > high:
             raise InputError(f"{key}={value} is not valid: use at most {high:g}.")
+    replicas = settings.serve.replicas
+    if not re.fullmatch(r"[1-9][0-9]{0,3}(-[1-9][0-9]{0,3})?", replicas) or operator.gt(
+        *settings.serve.replica_range
+    ):
+        raise InputError(
+            f"serve.replicas={replicas} is not valid: use a number from 1, or a range such as 1-4."
+        )
     if settings.name is not None and not NAME.fullmatch(settings.name):
         raise InputError(f"name={settings.name} is not valid: use up to 63 letters, digits, '.', '_' or '-'.")

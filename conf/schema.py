@@ -86,19 +86,30 @@ class EngineSettings:
 
 @dataclass
 class ServeSettings:
+    host: str = setting("127.0.0.1", "Address of the endpoint. Any but loopback needs `SEATRIAL_API_KEY`.")
     port: int = setting(8000, "Port of the endpoint.", 1, 65535)
-    replicas: int = setting(1, "Replicas of each submission.", 1)
-    gpus: float = setting(0.5, "GPUs for a replica, if the cluster has any.", 0)
+    default_model: str | None = setting(None, "What `jev-latest` means. Unset: the name deployed last.")
+    allowed_folders: list[str] = setting(
+        [], "Where models submitted over HTTP may lie, besides `SEATRIAL_HOME/runs`."
+    )
+    replicas: str = setting("1", "Replicas of a submission: a number, or a range such as `1-4` to autoscale.")
+    gpus: float = setting(0.25, "GPUs for a replica, if the cluster has any.", 0, 1)
     batch_tokens: int = setting(512, "Token budget of a batch. A longer request runs alone.", 1)
-    queue: int = setting(64, "Requests that may wait at a replica before it answers 429.", 1)
+    queue: int = setting(32, "Unanswered requests for each replica, above which the answer is 429.", 1, 1024)
+    start_timeout_s: float = setting(600.0, "How long replicas may take to start.", 1)
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        fewest, _, most = self.replicas.partition("-")
+        return int(fewest), int(most or fewest)
 
 
 @dataclass
 class StressSettings:
-    rate: float = setting(5.0, "Scheduled requests a second.", 0.01, 10_000)
-    requests: int = setting(100, "Requests measured in one round.", 1, 1_000_000)
+    rate: float = setting(3.0, "Scheduled requests a second.", 0.01, 10_000)
+    requests: int = setting(60, "Requests measured in the first round.", 1, 100_000)
     warmup: int = setting(5, "Requests sent first and not measured.", 0, 10_000)
-    max_requests: int = setting(1000, "An inconclusive check gathers more, up to this many.", 1, 1_000_000)
+    max_requests: int = setting(600, "An inconclusive check gathers more, up to this many.", 1, 100_000)
     timeout_s: float = setting(30.0, "A request that takes longer has failed.", 0.001, 3600)
 
 
@@ -107,7 +118,37 @@ class SloSettings:
     p50_ms: float | None = setting(None, "Limit on the median latency.", 0)
     p95_ms: float | None = setting(2000.0, "Limit on the 95th percentile.", 0)
     p99_ms: float | None = setting(None, "Limit on the 99th percentile.", 0)
+    p50_ratio: float | None = setting(None, "Limit on the median, as a multiple of the incumbent's.", 0)
+    p95_ratio: float | None = setting(
+        None, "Limit on the 95th percentile, as a multiple of the incumbent's.", 0
+    )
     error_rate: float = setting(0.01, "Limit on the share of requests that fail.", 0, 1)
+
+
+@dataclass
+class RolloutSettings:
+    steps: int = setting(
+        4, "Steps to full traffic beside an incumbent, each doubling the weight; 0 for none.", 0, 16
+    )
+    step_s: float = setting(60.0, "Length of a step.", 0.1)
+    replace: bool = setting(
+        False, "Take over from older submissions of this name and precision, and retire them."
+    )
+
+
+@dataclass
+class WatchSettings:
+    period_s: float | None = setting(
+        600.0, "Time between the checks of a deployed submission; `null` for none.", 0.1
+    )
+    duty: float = setting(0.2, "Most of the time that scheduled checks may fill, while they pass.", 0.001, 1)
+    failures: int = setting(2, "Failed checks in a row that deactivate a submission.", 1)
+    keep_last: bool = setting(True, "Flag the last live submission of a name, and keep it serving.")
+    dry_run: bool = setting(False, "Only flag what would be deactivated, rolled back or torn down.")
+    retention_s: float | None = setting(604800.0, "Time after which an inactive submission is torn down.", 0)
+    vote_alpha: float = setting(
+        0.05, "Chance that votes ever deactivate one of equally liked models.", 0, 0.5
+    )
 
 
 @dataclass
@@ -119,6 +160,7 @@ class Settings:
         None, "Unset: `run` submits both, `submit` the model as it is.", of=("bf16", "fp4", "both")
     )
     out: str | None = setting(None, "Folder or `s3://` URL for results. Unset: under `SEATRIAL_HOME`.")
+    sweep: bool = setting(False, "`stress`: find the highest rate that holds the SLO.")
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
@@ -127,3 +169,5 @@ class Settings:
     serve: ServeSettings = field(default_factory=ServeSettings)
     stress: StressSettings = field(default_factory=StressSettings)
     slo: SloSettings = field(default_factory=SloSettings)
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    watch: WatchSettings = field(default_factory=WatchSettings)

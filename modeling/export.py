@@ -20,7 +20,7 @@ from modeling.manifest import FILE, Manifest
 from modeling.network import Network, default_device, empty_model, load_tokenizer, load_weights, place
 from modeling.reload import record_examples
 from modeling.samples import Samples
-from modeling.source import ADAPTER_CONFIG, Source, open_source
+from modeling.source import ADAPTER_CONFIG, Source, stored_source
 from quant import checkpoint
 from quant.nvfp4 import FP4Weight
 from quant.quantize import dense_layers, quantize
@@ -89,7 +89,7 @@ class Export:
     def _quantize(
         self, dense: Model, dense_folder: Path, folder: Path, settings: QuantSettings
     ) -> dict[str, Any]:
-        source, device = open_source(dense_folder), default_device()
+        source, device = stored_source(dense_folder), default_device()
         methods = ["gptq", "search"] if settings.method == "auto" else [settings.method]
         count = min(HELD_OUT, len(self.samples.calibration) // 5) if methods[1:] else 0
         held_out = self.samples.calibration[:count] or self.samples.calibration
@@ -131,7 +131,7 @@ class Export:
         return {"method": method, "held_out_kl": kl, "calibration_tokens": tokens, "dense_layers": left_dense}
 
     def _load(self, folder: Path, activations: str = "bf16") -> Model:
-        return load_model(open_source(folder), self.kind, uncached(activations))
+        return load_model(stored_source(folder), self.kind, uncached(activations))
 
     def _seal(self, folder: Path) -> None:
         origin = self.source.manifest or Manifest(self.kind, self.source.base, self.source.base_revision)

@@ -2,16 +2,19 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 
 from conf.errors import InputError
+from modeling.confinement import check_path, check_references
 from modeling.manifest import Manifest, read_manifest, sha256
 
 ADAPTER_CONFIG = "adapter_config.json"
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WANTED = ["*.json", "*.jsonl", "*.jinja", "*.txt", "*.model", "*.safetensors"]  # never code or pickles
 _UNWANTED = ["*/*", "consolidated*"]
 
@@ -33,47 +36,70 @@ class Source:
         return self.folder if (self.folder / file).exists() else self.weights
 
 
-def open_source(name: str | Path, revision: str | None = None) -> Source:
-    """Downloads what is missing and checks every recorded hash."""
-    folder, name, commit = _fetch(str(name), revision)
+def stored_source(folder: Path) -> Source:
+    """A self-contained folder that Seatrial wrote, and whose hashes need no check or have had it."""
+    return Source(folder, folder, str(folder), "", read_manifest(folder))
+
+
+def open_source(
+    name: str | Path, revision: str | None = None, allowed: Sequence[str] | None = None
+) -> Source:
+    """Downloads what is missing and checks every recorded hash. `allowed` confines it to those folders."""
+    try:
+        source = _open(str(name), revision, allowed)
+        if (source.folder / "config.json").exists():
+            return source
+        if not source.adapter:
+            raise InputError(f"{name} is not a model: it has neither config.json nor {ADAPTER_CONFIG}.")
+        config = json.loads((source.folder / ADAPTER_CONFIG).read_bytes())
+        named = config.get("base_model_name_or_path"), config.get("revision")
+        base_name, revision = (
+            (source.manifest.base, source.manifest.base_revision) if source.manifest else named
+        )
+        if not base_name:
+            raise InputError(f"{name} names no base: set base_model_name_or_path in {ADAPTER_CONFIG}.")
+        base = _open(base_name, revision, allowed)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"A JSON file of {name} is damaged ({error}): restore it from a good copy."
+        ) from None
+    if base.adapter or not (base.folder / "config.json").exists():
+        raise InputError(f"The base of {name}, {base.base}, is not a full model.")
+    if source.manifest and base.base_revision != revision:
+        raise InputError(f"{name} was trained on other weights than {base.base} now holds: restore them.")
+    return Source(source.folder, base.folder, base.base, base.base_revision, source.manifest)
+
+
+def _open(name: str, revision: str | None, allowed: Sequence[str] | None) -> Source:
+    folder, commit = Path(name).expanduser().absolute(), None
+    # A stranger has no working folder here, so what looks like a hub name is one.
+    on_disk = allowed is None and (folder.exists() or ("/" in name and folder.parent.is_dir()))
+    if HUB_NAME.fullmatch(name) and not on_disk:
+        folder = _download(name, revision)
+        commit = folder.name
+    else:
+        name = str(folder)
+        for path in [folder, *folder.glob("*")] if allowed is not None else ():
+            check_path(str(path), allowed or ())
+        if not folder.is_dir():
+            raise InputError(f"There is no model folder {folder}.")
+    if allowed is not None:
+        check_references(folder)
     if manifest := read_manifest(folder):
         manifest.verify(folder)
-    if (folder / "config.json").exists():
-        if not any(folder.glob("*.safetensors")):
-            raise InputError(f"{name} has no safetensors weights: convert them, since pickles can run code.")
-        return Source(folder, folder, name, commit or _weights_hash(folder, manifest), manifest)
-    if not (folder / ADAPTER_CONFIG).exists():
-        raise InputError(f"{name} is not a model: it has neither config.json nor {ADAPTER_CONFIG}.")
-    adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    if manifest:
-        base = open_source(manifest.base, manifest.base_revision)
-        if base.base_revision != manifest.base_revision:
-            raise InputError(f"{name} was trained on other weights than {base.base} now holds: restore them.")
-    elif adapter.get("base_model_name_or_path"):
-        base = open_source(adapter["base_model_name_or_path"], adapter.get("revision"))
-    else:
-        raise InputError(f"{folder / ADAPTER_CONFIG} names no base: set base_model_name_or_path in it.")
-    if base.adapter:
-        raise InputError(f"The base of {name}, {base.base}, is itself an adapter: name a full model.")
-    return Source(folder, base.weights, base.base, base.base_revision, manifest)
+    if (folder / "config.json").exists() and not any(folder.glob("*.safetensors")):
+        raise InputError(f"{name} has no safetensors weights: convert them, since pickles can run code.")
+    return Source(folder, folder, name, commit or _weights_hash(folder, manifest), manifest)
 
 
-def _fetch(name: str, revision: str | None) -> tuple[Path, str, str | None]:
-    """The local folder, a name that means the same from any working folder, and the hub's commit."""
-    if (folder := Path(name).expanduser().absolute()).is_dir():
-        return folder, str(folder), None
-    if folder.exists() or (Path(name).parent != Path() and folder.parent.is_dir()):
-        raise InputError(f"There is no model folder {folder}.")
+def _download(name: str, revision: str | None) -> Path:
     try:
-        folder = Path(
+        return Path(
             snapshot_download(name, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED)
         )
-    except HFValidationError:
-        raise InputError(f"There is no model folder {folder}.") from None
     except Exception as error:  # the hub's errors, and those of whichever HTTP client it uses
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} is not a folder, and the hub did not give it: {cause}") from None
-    return folder, name, folder.name
 
 
 def _weights_hash(folder: Path, manifest: Manifest | None) -> str:

@@ -53,5 +53,5 @@ def pack(paths: Sequence[Path]) -> Tree:
 def tree_size(paths: Sequence[Path]) -> int:
     """len(pack(paths)), without building the tree."""
     ordered = sorted(paths)
-    shared = (len(os.path.commonprefix(pair)) for pair in itertools.pairwise(ordered))  # type: ignore[type-var]
+    shared = (len(os.path.commonprefix(pair)) for pair in itertools.pairwise(ordered))  # noqa: RUF071
     return sum(map(len, ordered)) - sum(shared)

@@ -4,8 +4,9 @@ import contextlib
 import logging
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import filelock
@@ -17,13 +18,19 @@ import ray.train.torch
 import torch
 
 from conf.errors import CheckError, InputError
+from conf.schema import EngineSettings
 from modeling import machine
+from modeling.kinds import load_model
 from modeling.reload import check_reload
+from modeling.source import stored_source
+from train import quality
 from train import run_folder as files
 from train.audit import audit
+from train.evaluate import predict
 from train.loop import Loop
 from train.plan import Plan
 from train.progress import following
+from train.recipes import RECIPES
 from train.run_folder import RunFolder
 
 log = logging.getLogger("seatrial")
@@ -37,7 +44,7 @@ def train(run: RunFolder) -> dict[str, Any]:
         result = run.read(files.RESULT)
         if problems := audit(run).problems:
             raise CheckError(f"The run in {run.location} failed its audit. {problems[0]}")
-        result["reload_difference"] = _reload_in_fresh_process(run, result["activations"])
+        result["reload_difference"] = _in_fresh_process(lambda: _reload(run, result["activations"]))
         run.write(files.RESULT, result)
     return result
 
@@ -105,19 +112,37 @@ def _work(config: dict[str, Any]) -> None:
         run.write(files.ERROR, {"message": f"A worker ran out of memory: try {mends}.", "bad_input": False})
 
 
-def _reload_in_fresh_process(run: RunFolder, activations: str) -> float:
-    @ray.remote(max_calls=1, num_gpus=min(1, ray.cluster_resources().get("GPU", 0)))
-    def reload() -> float:
-        machine.claim()
-        with run.local(files.MODEL) as folder:
+def score(run: RunFolder, fetch: Callable[[], Path], engine: EngineSettings) -> dict[str, float]:
+    """The run's final figures again, for an export of its model. `fetch` gives that folder on any node."""
+
+    def work() -> dict[str, float]:
+        plan = Plan.from_json(run.read(files.PLAN))
+        model = load_model(stored_source(fetch()), RECIPES[plan.settings.recipe].kind, engine)
+        with run.local(files.DATA) as data:
+            rows = plan.splits(data)
+            return quality.metrics(predict(model, rows.get("test") or rows["validation"]))
+
+    return _in_fresh_process(work)
+
+
+def _reload(run: RunFolder, activations: str) -> float:
+    with run.local(files.MODEL) as folder:
+        try:
             return check_reload(folder, activations)
+        except InputError as error:
+            raise CheckError(f"The saved model does not reload. {error}") from None
+
+
+def _in_fresh_process(work: Callable[[], Any]) -> Any:
+    @ray.remote(max_calls=1, num_cpus=0, num_gpus=0.001 if ray.cluster_resources().get("GPU") else 0)
+    def task() -> Any:
+        machine.claim()
+        return work()
 
     try:
-        return ray.get(reload.remote())
+        return ray.get(task.remote())
     except (CheckError, InputError) as error:
-        raise CheckError(
-            f"The saved model failed its reload check. {getattr(error, 'cause', error)}"
-        ) from None
+        raise getattr(error, "cause", error) from None  # without the traceback that Ray adds
 
 
 @contextlib.contextmanager

@@ -16,7 +16,6 @@ from modeling.network import Network, load_config, load_tokenizer
 from modeling.source import Source
 from modeling.tree import tree_size
 
-
 _GENERAL_QUESTIONS = (
     {"type": "noul", "instructions": "Does the writer ask for something?"},
     {

@@ -1,0 +1,219 @@
+"""The `seatrial` command. Each command imports what it needs only when it runs, so `--help` is quick."""
+
+import errno
+import json
+import logging
+import os
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from apps.result import Result
+from conf.errors import CheckError, InputError
+
+app = typer.Typer(
+    help="From a labelled file to a fine-tuned, 4-bit, load-tested model behind an HTTP endpoint. "
+    "Settings are KEY=VALUE; `seatrial settings` lists them. With --json, any command prints one JSON object.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+RecipeAndOverrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", show_default=False)
+]
+
+
+def _settings(arguments: list[str] | None, recipe: str | None = None) -> Any:
+    """With a default `recipe`, a first argument that is no setting names another, or a YAML file."""
+    from conf.load import load
+
+    arguments = list(arguments or [])
+    if arguments and "=" not in arguments[0] and (recipe or arguments[0].endswith((".yaml", ".yml"))):
+        recipe = arguments.pop(0)
+    return load(recipe, arguments)
+
+
+@app.command()
+def run(arguments: RecipeAndOverrides = None) -> Result:
+    """Train, quantise, deploy in BF16 and FP4, and stress-check."""
+    settings = _settings(arguments, "decision")
+    from apps import line
+
+    return line.run(settings)
+
+
+@app.command()
+def train(arguments: RecipeAndOverrides = None) -> Result:
+    """Train alone. The same `out` resumes."""
+    settings = _settings(arguments, "decision")
+    from apps import training
+
+    return training.train(settings)
+
+
+@app.command()
+def probe(arguments: RecipeAndOverrides = None) -> Result:
+    """Will this train here, and in what memory and time?"""
+    settings = _settings(arguments, "decision")
+    from apps import training
+
+    return training.probe(settings)
+
+
+@app.command()
+def audit(run: str) -> Result:
+    """Check a run's records against its settings."""
+    from apps import auditing
+
+    return auditing.audit(run)
+
+
+@app.command("eval")
+def evaluate(model: str, overrides: Overrides = None) -> Result:
+    """Quality figures on data.test=FILE."""
+    settings = _settings(overrides)
+    from apps import models
+
+    return models.evaluate(model, settings)
+
+
+@app.command()
+def quantize(model: str, out: str, overrides: Overrides = None) -> Result:
+    """Write the FP4 folder, if it passes the fidelity gate."""
+    settings = _settings(overrides)
+    from apps import models
+
+    return models.quantize(model, out, settings)
+
+
+@app.command()
+def bench(model: str, overrides: Overrides = None) -> Result:
+    """BF16 beside FP4: latency, throughput, memory and agreement."""
+    settings = _settings(overrides)
+    from apps import models
+
+    return models.bench(model, settings)
+
+
+@app.command()
+def up(overrides: Overrides = None) -> Result:
+    """Start the service, and bring back what was deployed."""
+    settings = _settings(overrides)
+    from apps import serving
+
+    return serving.up(settings)
+
+
+@app.command()
+def down() -> Result:
+    """Stop the service. The registry keeps what was deployed."""
+    from apps import serving
+
+    return serving.down()
+
+
+@app.command()
+def status() -> Result:
+    """The service's URL, and every submission."""
+    from apps import overview
+
+    return overview.status()
+
+
+@app.command()
+def submit(model: str, overrides: Overrides = None) -> Result:
+    """Put a model folder, a PEFT adapter or a hub model through the pipeline."""
+    settings = _settings(overrides)
+    from apps import line
+
+    return line.submit(model, settings)
+
+
+@app.command()
+def stress(id: str, overrides: Overrides = None) -> Result:
+    """Stress-check a submission; sweep=true finds the highest rate that holds its SLO."""
+    from apps import serving
+
+    return serving.stress(id, overrides or [])
+
+
+@app.command()
+def deactivate(id: str) -> Result:
+    """Take a submission out of service and free its replicas."""
+    from apps import serving
+
+    return serving.retire(id, "deactivate")
+
+
+@app.command()
+def redeploy(id: str, overrides: Overrides = None) -> Result:
+    """Bring an inactive submission back, if it passes a stress check."""
+    from apps import serving
+
+    return serving.redeploy(id, overrides or [])
+
+
+@app.command()
+def teardown(id: str) -> Result:
+    """Remove a submission's application and artifacts. Its history stays."""
+    from apps import serving
+
+    return serving.retire(id, "teardown")
+
+
+@app.command()
+def settings() -> Result:
+    """Every setting, with its default."""
+    from apps import overview
+
+    return overview.settings()
+
+
+def _execute(arguments: list[str]) -> Result:
+    from apps import cluster
+
+    try:
+        cluster.prepare()
+        result = app(arguments, prog_name="seatrial", standalone_mode=False)
+        if isinstance(result, Result):
+            return result
+        return Result.failure("Interrupted.", result) if result else Result({}, [])  # Ctrl-C, or --help
+    except InputError as error:
+        return Result.failure(str(error), 2)
+    except CheckError as error:
+        return Result.failure(str(error), 1)
+    except typer.TyperException as error:
+        return Result.failure(error.format_message(), 2)
+    except (KeyboardInterrupt, typer.Abort):
+        return Result.failure("Interrupted.", 130)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+            raise
+        return Result.failure(
+            f"{error.filename or 'A file'}: {error.strerror}.", 1 if error.errno == errno.ENOSPC else 2
+        )
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    log = logging.getLogger("seatrial")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+    as_json = "--json" in sys.argv
+    if as_json:  # whatever any library prints goes to standard error
+        output = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+    result = _execute([argument for argument in sys.argv[1:] if argument != "--json"])
+    if "error" in result.data:
+        print(result.data["error"], file=sys.stderr)
+    result.show()
+    if as_json:
+        print(json.dumps(result.data), file=output, flush=True)
+    sys.exit(result.exit_status)

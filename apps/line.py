@@ -1,0 +1,107 @@
+"""`seatrial run` and `seatrial submit`: a model's way into service."""
+
+import contextlib
+import functools
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from apps import cluster, overview, serving, training
+from apps.result import Result
+from conf.errors import InputError
+from conf.schema import Settings
+from load_tests.traffic import TRAFFIC
+from modeling.kinds import kind_of
+from modeling.source import open_source
+from quant.checkpoint import is_fp4
+from registry.stores import Stores
+from registry.submission import Status, Submission
+from serve import pipeline, service
+from serve.fleet import Fleet
+from train import trainer
+from train.evaluate import sample_inputs
+from train.plan import prepare_run
+from train.recipes import RECIPES
+from train.run_folder import RunFolder
+
+
+def run(settings: Settings) -> Result:
+    stores = Stores.from_environment()
+    serving.check_address(settings)
+    stores.registry()
+    folder = prepare_run(settings)
+    settings.name, settings.kind = settings.name or settings.recipe, RECIPES[settings.recipe].kind
+    precisions = ["bf16", "fp4"] if settings.precision in (None, "both") else [str(settings.precision)]
+    with cluster.connected() as lasting:
+        if lasting and not service.current():
+            service.check_address(settings.serve)
+        trained = training.finish(folder)
+        fleet = service.join(stores, settings, supervised=lasting)
+        submissions = _submit(fleet, trained.data["model"], precisions, settings)
+        submissions = [_with_quality(fleet, submission, folder) for submission in submissions]
+    deployed = [submission for submission in submissions if submission.status == Status.DEPLOYED]
+    display = [*trained.display, overview.submissions_table(submissions), *overview.reasons(submissions)]
+    display += _how_to_query(fleet, deployed[0], lasting) if deployed else []
+    data = trained.data | {"submissions": [submission.to_json() for submission in submissions]}
+    return Result(data, display, 0 if deployed == submissions else 1)
+
+
+def submit(model: str, settings: Settings) -> Result:
+    if settings.precision == "both":
+        raise InputError("precision=both is not valid here: submit bf16 and fp4 one after the other.")
+    serving.check_address(settings)
+    settings.name = (
+        settings.name or re.sub(r"[^A-Za-z0-9]+", "-", Path(model).name).strip("-")[:63] or "model"
+    )
+    precision, inputs = settings.precision or "bf16", None
+    if "://" not in model:  # a remote folder is only opened on the cluster
+        source = open_source(model, settings.model.revision)
+        settings.kind = kind_of(source, settings.kind)
+        precision = settings.precision or ("fp4" if is_fp4(source.weights) else "bf16")
+        inputs = sample_inputs(source, settings) if settings.data.train else None
+        model = str(source.folder) if Path(model).expanduser().is_dir() or settings.model.revision else model
+    with serving.fleet_for(settings) as fleet:
+        [submission] = _submit(fleet, model, [precision], settings, inputs)
+    return overview.one(submission, submission.status == Status.DEPLOYED)
+
+
+def _submit(
+    fleet: Fleet, model: str, precisions: Sequence[str], settings: Settings, inputs: list[Any] | None = None
+) -> list[Submission]:
+    """All are submitted before any is deployed, so that none rolls out against another."""
+    with contextlib.ExitStack() as held:
+        ids = []
+        for precision in precisions:
+            ids.append(id := fleet.registry.create(model, str(settings.name), precision, settings).id)
+            held.enter_context(fleet.holding(id))
+            fleet.registry.set_entry(pipeline.inputs_key(id), inputs)
+        try:
+            return [pipeline.finish(fleet, id) for id in ids]
+        except KeyboardInterrupt:
+            for id in ids:
+                if fleet.registry.move(id, Status.FAILED, "Its command was interrupted."):
+                    fleet.settle(id)
+            raise
+
+
+def _with_quality(fleet: Fleet, submission: Submission, run: RunFolder) -> Submission:
+    """Scores the very folder that is served, on the rows that scored the trained model."""
+    if submission.status in (Status.DEPLOYED, Status.INACTIVE):
+        with fleet.stage(submission.id, "evaluate"):
+            fetch = functools.partial(fleet.artifacts.fetch, submission.id, str(submission.artifact_hash))
+            fleet.registry.update(
+                submission.id, figures={"quality": trainer.score(run, fetch, submission.settings.engine)}
+            )
+    return fleet.registry.get(submission.id)
+
+
+def _how_to_query(fleet: Fleet, submission: Submission, is_up: bool) -> list[str]:
+    body = json.dumps({"model": submission.name} | fleet.example(submission.id), ensure_ascii=False)
+    url = fleet.service.url + TRAFFIC[str(submission.kind)].route
+    port = fleet.service.settings.serve.port
+    start = [] if is_up else [f"  seatrial up{f' serve.port={port}' * (port != Settings().serve.port)}"]
+    query = f"  curl {url} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+    return ["To query it:" if is_up else "To serve and query it:", *start, query]

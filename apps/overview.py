@@ -1,0 +1,81 @@
+"""Commands that only read: `status` and `settings`. They need no cluster."""
+
+import socket
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from rich.table import Table
+
+from apps import cluster
+from apps.result import Result, mebibytes, milliseconds, table
+from conf.load import walk
+from conf.schema import Settings
+from registry.stores import Stores
+from registry.submission import Status, Submission
+
+
+def submissions_table(submissions: Sequence[Submission]) -> Table:
+    def row(submission: Submission) -> list[object]:
+        figures = submission.figures
+        check, fidelity = figures.get("stress", {}), figures.get("fidelity", {})
+        latencies = (milliseconds(check.get("percentiles_ms", {}), key) for key in ("p50", "p95", "p99"))
+        quality = figures.get("quality", {}).get("accuracy"), fidelity.get("agreement")
+        status = f"{submission.status}{' (flagged)' * bool(submission.flag)}"
+        return [
+            submission.id,
+            *quality,
+            mebibytes(figures.get("size_bytes")),
+            *latencies,
+            check.get("verdict"),
+            status,
+        ]
+
+    header = "id", "accuracy", "agreement", "size", "p50 ms", "p95 ms", "p99 ms", "verdict", "status"
+    return table(header, map(row, submissions))
+
+
+def reasons(submissions: Sequence[Submission]) -> list[str]:
+    """Why each one that needs attention does."""
+    troubled = (s for s in submissions if s.flag or s.status in (Status.INACTIVE, Status.FAILED))
+    return [f"{s.id}: {s.flag or s.reason}" for s in troubled]
+
+
+def one(submission: Submission, good: bool = True, *more: str | Table) -> Result:
+    display = [submissions_table([submission]), submission.flag or submission.reason, *more]
+    return Result(submission.to_json(), display, 0 if good else 1)
+
+
+def status() -> Result:
+    registry = Stores.from_environment().registry()
+    submissions, head = registry.find(), cluster.service()
+    url = (registry.entry("service") or {}).get("url")
+    url = url if url and (head or cluster.given()) and _answers(url) else None
+    data = {"url": url, "submissions": [submission.to_json() for submission in submissions]}
+    lines = [f"The service is at {url}." if url else "The service is down: `seatrial up` starts it."]
+    if head:
+        data["ray"] = {
+            "address": head.address,
+            "jobs_url": head.jobs_url,
+            "token_file": str(cluster.token_file()),
+        }
+        lines.append(f"Ray's job API is at {head.jobs_url}, and its token in {cluster.token_file()}.")
+    kept = [submission for submission in submissions if submission.status != Status.TORNDOWN]
+    return Result(data, [*lines, submissions_table(kept), *reasons(kept)] if kept else lines)
+
+
+def _answers(url: str) -> bool:
+    address = urlsplit(url)
+    try:
+        socket.create_connection((address.hostname, address.port or 80), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def settings() -> Result:
+    rows = [(key, value, field.metadata["help"]) for key, field, value in walk(Settings())]
+    shown = table(
+        ["key", "default", ""],
+        ((key, None if value is None else str(value), text) for key, value, text in rows),
+    )
+    return Result({key: value for key, value, _ in rows}, [shown])

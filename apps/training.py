@@ -1,0 +1,53 @@
+"""`seatrial train` and `seatrial probe`."""
+
+from typing import Any
+
+from apps import cluster
+from apps.result import Result, mebibytes, quality_table, table
+from conf.schema import Settings
+from train import probe as prober
+from train import trainer
+from train.plan import prepare_run
+from train.run_folder import MODEL, RunFolder
+
+
+def train(settings: Settings) -> Result:
+    run = prepare_run(settings)
+    with cluster.connected():
+        return finish(run)
+
+
+def finish(run: RunFolder) -> Result:
+    result = trainer.train(run)
+    metrics, model = result["metrics"], str(run / MODEL)
+    data = {
+        "run": run.location,
+        "model": model,
+        "metrics": metrics,
+        "reload_difference": result["reload_difference"],
+    }
+    rows = {f"{metrics['split']}, before training": metrics["before"], f"{metrics['split']}, after": metrics}
+    return Result(data, [quality_table(rows), f"The model is in {model}."])
+
+
+def probe(settings: Settings) -> Result:
+    report = prober.probe(settings, cluster.connected)
+
+    def row(phase: str, step: dict[str, Any]) -> list[Any]:
+        sums = ", ".join(
+            f"{key.rpartition('_')[2]} {value:.4g}" for key, value in step.items() if "abs_sum" in key
+        )
+        memory = " / ".join(str(mebibytes(value)) for key, value in step.items() if key.startswith("peak_"))
+        return [phase, step["global_step"], step["tokens"], step["loss"], sums, step["seconds"], memory]
+
+    steps = [row(name, step) for name, phase in report.get("phases", {}).items() for step in phase["steps"]]
+    display = [
+        table(["phase", "step", "tokens", "loss", "sum of |gradient|", "seconds", "peak memory"], steps)
+    ]
+    verdict = f"The probe {report['status']}. Its report is {report['report']}."
+    if estimate := report.get("estimate"):
+        minutes = (estimate[key] / 60 for key in ("seconds", "seconds_at_most"))
+        verdict += " The run's {} steps will take about {:.1f} minutes, and at most {:.1f}.".format(
+            estimate["steps"], *minutes
+        )
+    return Result(report, [*display, verdict], 0 if report["status"] == "passed" else 1)

@@ -1,0 +1,73 @@
+"""Measures one subject. It expects a process of its own, so that the memory figures are the subject's."""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from modeling import machine
+from modeling.bench.subjects import Subject
+from modeling.network import default_device
+from quant.layers import blocks, linears
+from quant.swap import kernels_in
+
+BATCH_SIZES = 1, 8
+MIN_PASSES, MIN_SECONDS = 3, 6.0  # for each batch size, after one pass to warm up
+
+
+def measure(load: Callable[[torch.device], Subject], threads: int | None) -> dict[str, Any]:
+    machine.claim(threads)
+    device = default_device()
+    before, started = _resident(device), time.perf_counter()
+    subject = load(device)
+    load_s = time.perf_counter() - started
+    probabilities = [row.tolist() for item in subject.inputs for row in subject.run([item])]
+    layers = [layer for block in blocks(subject.decoder).values() for layer in linears(block).values()]
+    result = {
+        "device": machine.describe(device),
+        "kernels": sorted({kernel for layer in layers for kernel in kernels_in(layer)}),
+        "load_s": load_s,
+        "resident_bytes": _resident(device) - before,
+        "weight_bytes": _bytes([subject.decoder]),
+        "linear_bytes": _bytes(layers),
+        "probabilities": probabilities,
+    }
+    gc.freeze()  # as a replica does
+    return (
+        result
+        | {"batches": {str(size): _time(subject, size) for size in BATCH_SIZES}}
+        | machine.peak_memory(device)
+    )
+
+
+def _time(subject: Subject, size: int) -> dict[str, Any]:
+    batches = [subject.inputs[start : start + size] for start in range(0, len(subject.inputs), size)]
+    for batch in batches:
+        subject.run(batch)
+    seconds: list[float] = []
+    while len(seconds) < MIN_PASSES * len(batches) or sum(seconds) < MIN_SECONDS:
+        for batch in batches:
+            started = time.perf_counter()
+            subject.run(batch)
+            seconds.append(time.perf_counter() - started)
+    return {
+        "p50_ms": 1000 * float(np.percentile(seconds, 50)),
+        "p95_ms": 1000 * float(np.percentile(seconds, 95)),
+        "requests_per_s": size * len(seconds) / sum(seconds),
+        "latencies_ms": [1000 * value for value in seconds],
+    }
+
+
+def _resident(device: torch.device) -> int:
+    machine.release_freed_memory()
+    return (
+        torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    )
+
+
+def _bytes(modules: list[torch.nn.Module]) -> int:
+    return sum(tensor.nbytes for module in modules for tensor in (*module.parameters(), *module.buffers()))

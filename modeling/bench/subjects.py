@@ -1,0 +1,83 @@
+"""What can be measured: a model folder, or random weights in the shape of a config."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from conf.schema import EngineSettings
+from modeling.backbone import Backbone
+from modeling.kinds import load_model
+from modeling.network import empty_model, place
+from modeling.samples import read_samples
+from modeling.source import stored_source
+from quant.layers import StoredFP4, blocks, linears, matrix
+from quant.nvfp4 import round_to_nearest
+from quant.quantize import dense_layers
+
+INPUTS = 32
+# The input lengths of the published FP4 benchmark that this one is compared with.
+REFERENCE_LENGTHS = 176, 201, 411, 195, 167, 157, 229, 311, 551, 241, 196, 213, 261, 301, 726, 510
+LABELS = 4
+
+
+@dataclass(frozen=True)
+class Subject:
+    decoder: nn.Module
+    inputs: list[Any]
+    run: Callable[[Sequence[Any]], list[Tensor]]  # from inputs to probabilities on the CPU
+
+
+def from_folder(folder: Path, engine: EngineSettings, device: torch.device) -> Subject:
+    source = stored_source(folder)
+    assert source.manifest
+    # Inputs repeat here, and a cache of prefixes would answer them without computing.
+    model = load_model(source, source.manifest.kind, replace(engine, prefix_cache_mb=0), device)
+    bodies = read_samples(folder, source.manifest.kind).validation
+    inputs = [bodies[index % len(bodies)] for index in range(min(INPUTS, max(8, len(bodies) // 8 * 8)))]
+    return Subject(
+        model.network.backbone.decoder, inputs, lambda batch: model.distributions([*map(model.encode, batch)])
+    )
+
+
+@torch.no_grad()
+def from_config(path: Path, fp4: bool, padded: bool, engine: EngineSettings, device: torch.device) -> Subject:
+    """Each call draws the same weights, a block at a time, so an FP4 model never needs a dense one's room."""
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False).get_text_config()
+    decoder = empty_model(config).get_decoder()
+    dense = dense_layers(decoder, [])
+    torch.manual_seed(0)
+    for prefix, block in blocks(decoder).items():
+        _draw(block, device)
+        for name, layer in linears(block).items():
+            if fp4 and f"{prefix}.{name}" not in dense:
+                block.set_submodule(name, StoredFP4(round_to_nearest(matrix(layer)), layer.bias))  # type: ignore[arg-type]
+    _draw(decoder, device)
+    place(decoder.eval(), device, engine, fuse=not padded)
+    backbone = Backbone(decoder, device, share_prefixes=not padded)
+    backbone.accelerate(replace(engine, prefix_cache_mb=0))
+    head = torch.randn(config.hidden_size, LABELS, device=device) / config.hidden_size**0.5
+
+    @torch.no_grad()
+    def run(paths: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        hidden = backbone(paths)
+        return list((hidden.states[[row[-1] for row in hidden.rows]].float() @ head).softmax(-1).cpu())
+
+    random = np.random.default_rng(0)
+    return Subject(
+        decoder, [tuple(random.integers(config.vocab_size, size=n).tolist()) for n in REFERENCE_LENGTHS], run
+    )
+
+
+def _draw(root: nn.Module, device: torch.device) -> None:
+    for module in root.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.is_meta:
+                values = torch.empty_like(parameter, device=device, dtype=torch.bfloat16).normal_(0, 0.02)
+                is_gain = parameter.dim() == 1 and name == "weight"
+                setattr(module, name, nn.Parameter(values.add_(is_gain), requires_grad=False))

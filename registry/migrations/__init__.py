@@ -1,0 +1,1 @@
+"""Alembic's scripts. `registry.database` applies them whenever it opens a registry."""

@@ -1,0 +1,149 @@
+"""The wanted state and its history. A status never changes without a stored reason."""
+
+import secrets
+import time
+from collections.abc import Collection
+from typing import Any
+
+import sqlalchemy as sql
+
+from conf.errors import InputError
+from conf.load import flatten
+from conf.schema import Settings
+from registry.database import connect, insert
+from registry.submission import NEXT, Status, Submission
+from registry.tables import entries, events, submissions, votes
+
+SUBMISSION_SECTIONS = "quant", "engine", "serve", "stress", "slo", "rollout"
+
+
+class UnknownSubmissionError(InputError):
+    pass
+
+
+def stored_form(settings: Settings) -> dict[str, Any]:
+    return {
+        key: value for key, value in flatten(settings).items() if key.split(".")[0] in SUBMISSION_SECTIONS
+    }
+
+
+class Registry:
+    def __init__(self, url: str) -> None:
+        self.engine = connect(url)
+
+    def create(
+        self, model: str, name: str, precision: str, settings: Settings, confined: bool = False
+    ) -> Submission:
+        now, id = time.time(), f"{name}-{precision}-{secrets.token_hex(4)}"
+        row = {"id": id, "name": name, "precision": precision, "kind": settings.kind, "model": model}
+        row |= {"status": Status.PENDING, "reason": "Submitted."}
+        with self.engine.begin() as connection:
+            connection.execute(
+                submissions.insert()
+                .values(**row, confined=confined, stored_settings=stored_form(settings), figures={})
+                .values(ramp=1.0, strikes=0, attempts=0, created_at=now, changed_at=now)
+            )
+            connection.execute(_event(id, "status", Status.PENDING, "Submitted."))
+        return self.get(id)
+
+    def get(self, id: str) -> Submission:
+        if not (found := self._select(submissions.c.id == id) if id.isprintable() else []):
+            raise UnknownSubmissionError(f"There is no submission {id!r}: `seatrial status` lists their ids.")
+        return found[0]
+
+    def find(
+        self, statuses: Collection[Status] = tuple(Status), name: str | None = None, newest: int | None = None
+    ) -> list[Submission]:
+        """Oldest first."""
+        named = [submissions.c.name == name] if name else []
+        return self._select(submissions.c.status.in_(statuses), *named, newest=newest)
+
+    def _select(self, *conditions: Any, newest: int | None = None) -> list[Submission]:
+        query = (
+            submissions.select().where(*conditions).order_by(submissions.c.created_at.desc()).limit(newest)
+        )
+        with self.engine.connect() as connection:
+            rows = connection.execute(query).mappings()
+            return [Submission(**{**row, "status": Status(row["status"])}) for row in rows][::-1]
+
+    def update(self, id: str, **values: Any) -> None:
+        """Anything but the status. `figures` are added to those already there."""
+        with self.engine.begin() as connection:
+            if "figures" in values:
+                query = sql.select(submissions.c.figures).where(submissions.c.id == id).with_for_update()
+                values["figures"] = connection.execute(query).scalar_one() | values["figures"]
+            connection.execute(submissions.update().where(submissions.c.id == id).values(**values))
+
+    def move(
+        self, id: str, status: Status, reason: str, figures: dict[str, Any] | None = None, **values: Any
+    ) -> bool:
+        """Changes the status, if the present one allows it. Of two racing callers, one gets True."""
+        sources = [source for source, targets in NEXT.items() if status in targets]
+        change = (
+            submissions.update()
+            .where(submissions.c.id == id, submissions.c.status.in_(sources))
+            .values(status=status, reason=reason, changed_at=time.time(), flag=None, strikes=0, **values)
+        )
+        with self.engine.begin() as connection:
+            if moved := bool(connection.execute(change).rowcount):
+                connection.execute(_event(id, "status", status, reason, figures=figures))
+        return moved
+
+    def log(self, id: str, type: str, name: str, message: str, **details: Any) -> None:
+        """`details` are `seconds` and `figures`."""
+        with self.engine.begin() as connection:
+            connection.execute(_event(id, type, name, message, **details))
+
+    def events(self, id: str, most: int = 200) -> list[dict[str, Any]]:
+        """Oldest first: all but the checks, and the latest `most` of those."""
+        mine = events.select().where(events.c.submission == id)
+        checks = mine.where(events.c.type == "check").order_by(events.c.id.desc()).limit(most)
+        with self.engine.connect() as connection:
+            rows = [
+                row for q in (mine.where(events.c.type != "check"), checks) for row in connection.execute(q)
+            ]
+        return [row._asdict() for row in sorted(rows, key=lambda row: row.id)]
+
+    def vote(self, key: str, name: str, winner: str | None, loser: str | None) -> None:
+        values = {"name": name, "winner": winner, "loser": loser, "time": time.time()}
+        statement = insert(self.engine, votes).values(key=key, **values)
+        with self.engine.begin() as connection:
+            connection.execute(statement.on_conflict_do_update(index_elements=["key"], set_=values))
+
+    def tallies(self) -> dict[str, dict[tuple[str | None, str | None], int]]:
+        """For each name: (winner, loser) -> the number of votes."""
+        columns = votes.c.name, votes.c.winner, votes.c.loser
+        result: dict[str, dict[tuple[str | None, str | None], int]] = {}
+        with self.engine.connect() as connection:
+            for name, winner, loser, count in connection.execute(
+                sql.select(*columns, sql.func.count()).group_by(*columns)
+            ):
+                result.setdefault(name, {})[winner, loser] = count
+        return result
+
+    def entry(self, key: str) -> Any:
+        with self.engine.connect() as connection:
+            return connection.execute(sql.select(entries.c.value).where(entries.c.key == key)).scalar()
+
+    def set_entry(self, key: str, value: Any) -> None:
+        """None removes it."""
+        upsert = insert(self.engine, entries).values(key=key, value=value)
+        upsert = upsert.on_conflict_do_update(index_elements=["key"], set_={"value": value})
+        with self.engine.begin() as connection:
+            connection.execute(entries.delete().where(entries.c.key == key) if value is None else upsert)
+
+    def secret(self) -> str:
+        """Signs request ids, and lets Seatrial's own stress checks past the gateway."""
+        statement = insert(self.engine, entries).values(key="secret", value=f"s{secrets.token_hex(32)}")
+        with self.engine.begin() as connection:
+            connection.execute(statement.on_conflict_do_nothing())
+        return self.entry("secret")
+
+
+def _event(
+    id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Any = None
+) -> Any:
+    details = {"seconds": seconds, "figures": figures or {}}
+    return events.insert().values(
+        submission=id, time=time.time(), type=type, name=name, message=message, **details
+    )

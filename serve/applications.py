@@ -1,0 +1,130 @@
+"""The Serve applications: one gateway, one supervisor, and one for each running submission."""
+
+import time
+from collections.abc import Collection
+from typing import Any
+
+import ray
+from ray import serve
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from conf.errors import CheckError
+from registry.artifacts import clear_cache
+from registry.submission import Submission
+from serve.replica import Replica
+
+GATEWAY, SUPERVISOR, PREFIX = "seatrial-gateway", "seatrial-supervisor", "seatrial-model-"
+ON_HEAD = {"node:__internal_head__": 0.001}  # where the default registry's file is
+TARGET_REQUESTS = 4  # in flight at each replica; above it, a range of replicas grows
+
+_ENVIRONMENT = {
+    # Our handlers never block, so Serve's extra threads would only add two hand-overs to each request.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # Long enough to bridge the gap between two kernels. OpenMP's default starves neighbours on shared cores.
+    "GOMP_SPINCOUNT": "10000",
+}
+
+
+def options(**actor_options: Any) -> dict[str, Any]:
+    """For a deployment on the path of a request."""
+    return {
+        "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}} | actor_options,
+        "logging_config": {"enable_access_log": False},
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "graceful_shutdown_timeout_s": 60,
+    }
+
+
+def gpu_share(wanted: float) -> float:
+    return wanted if ray.cluster_resources().get("GPU") else 0
+
+
+def statuses() -> dict[str, Any]:
+    return serve.status().applications if ray.is_initialized() else {}
+
+
+def running() -> dict[str, str]:
+    """Submission id -> the status of its application."""
+    return {n.removeprefix(PREFIX): app.status.value for n, app in statuses().items() if n.startswith(PREFIX)}
+
+
+def launch(name: str, application: Any, route: str | None = None) -> None:
+    target = serve.RunTarget(application, name=name, route_prefix=route)
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def wait_for(name: str, timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while (app := statuses().get(name)) and app.status.value not in ("RUNNING", "DEPLOY_FAILED", "DELETING"):
+        if time.monotonic() > deadline:
+            raise CheckError(
+                f"Its replicas did not start within serve.start_timeout_s={timeout_s:g}. {_cause(app)}"
+            )
+        time.sleep(0.2)
+    if not app or app.status.value != "RUNNING":
+        raise CheckError(f"Its replicas did not start. {_cause(app) if app else 'It was removed meanwhile.'}")
+
+
+def _cause(app: Any) -> str:
+    """The last line of what Serve says, which for a traceback is the error itself."""
+    messages = [deployment.message for deployment in app.deployments.values() if deployment.message]
+    return "".join((messages or [app.message])[0].strip().splitlines()[-1:])
+
+
+def start(submission: Submission, artifacts_url: str) -> None:
+    """Returns at once. Each submission is an application of its own, so a broken one cannot hurt another."""
+    settings = submission.settings
+    fewest, most = settings.serve.replica_range
+    scaling: dict[str, Any] = {"num_replicas": fewest}
+    if most > fewest:
+        bounds = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": TARGET_REQUESTS}
+        scaling = {"autoscaling_config": bounds | {"upscale_delay_s": 10, "downscale_delay_s": 120}}
+    deployment = serve.deployment(
+        Replica,
+        max_ongoing_requests=settings.serve.queue,
+        max_constructor_retry_count=2,
+        health_check_period_s=2,
+        **scaling,
+        **options(num_cpus=settings.engine.threads or 0, num_gpus=gpu_share(settings.serve.gpus)),
+    )
+    launch(PREFIX + submission.id, deployment.bind(submission, artifacts_url))
+
+
+def ensure(submission: Submission, artifacts_url: str) -> None:
+    """Returns once the submission's replicas answer."""
+    if (status := running().get(submission.id)) in ("DEPLOY_FAILED", "DELETING"):
+        stop(submission.id)
+    if status in (None, "DEPLOY_FAILED", "DELETING"):
+        start(submission, artifacts_url)
+    wait_for(PREFIX + submission.id, submission.settings.serve.start_timeout_s)
+
+
+def stop(id: str) -> None:
+    """Its replicas first finish the requests that they hold."""
+    if id in running():
+        serve.delete(PREFIX + id)
+
+
+def ask_gateway(method: str, *arguments: Any) -> Any:
+    """None where no gateway runs."""
+    if (app := statuses().get(GATEWAY)) is None or app.status.value != "RUNNING":
+        return None
+    return getattr(serve.get_app_handle(GATEWAY), method).remote(*arguments).result(timeout_s=60)
+
+
+def clear_caches(ids: Collection[str]) -> None:
+    """On this machine, and on every node of the cluster."""
+    clear_cache(ids)
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
+    task = ray.remote(num_cpus=0)(clear_cache)
+    ray.get(
+        [
+            task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=True)).remote(ids)
+            for n in nodes
+        ]
+    )
+
+
+def failure(id: str) -> str:
+    return _cause(statuses()[PREFIX + id])

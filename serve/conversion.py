@@ -1,0 +1,55 @@
+"""The pipeline's one heavy stage, run as a Ray task: a submitted model becomes a stored artifact."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from upath import UPath
+
+from conf.errors import InputError
+from modeling import machine
+from modeling.export import Export
+from modeling.kinds import kind_of
+from modeling.samples import Samples, read_samples
+from modeling.source import open_source
+from registry.artifacts import MANIFEST, Artifacts, file_hash
+from registry.submission import Submission
+
+
+def convert(
+    submission: Submission,
+    artifacts_url: str,
+    allowed: Sequence[str] | None,
+    inputs: list[dict[str, Any]] | None,
+) -> dict[str, Any]:
+    """Returns the changes to the submission. `inputs` replace the model's own samples."""
+    machine.claim(submission.settings.engine.threads)
+    with (
+        _local(submission.model, allowed) as (name, folders),
+        Artifacts(artifacts_url).creating(submission.id) as out,
+    ):
+        source = open_source(name, allowed=folders)
+        kind = kind_of(source, submission.kind)
+        export = Export(source, kind, Samples.split(inputs) if inputs else read_samples(source.folder, kind))
+        figures: dict[str, Any] = {}
+        if submission.precision == "fp4":
+            figures["fidelity"] = export.to_fp4(out, submission.settings.quant)
+        else:
+            export.to_bf16(out)
+        figures["size_bytes"] = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+        return {"kind": kind, "artifact_hash": file_hash(out / MANIFEST), "figures": figures}
+
+
+@contextlib.contextmanager
+def _local(model: str, allowed: Sequence[str] | None) -> Iterator[tuple[str, Sequence[str] | None]]:
+    if "://" not in model:
+        yield model, allowed
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (files := [path for path in UPath(model).glob("*") if path.is_file()]):
+            raise InputError(f"There is no model folder {model}.")
+        for path in files:
+            path.fs.get_file(path.path, str(Path(scratch) / path.name))
+        yield scratch, allowed and [*allowed, scratch]

@@ -1,0 +1,194 @@
+"""What can be done to a submission once it is stored. Each action is safe to repeat."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from conf.errors import CheckError, InputError
+from conf.load import restore
+from conf.schema import Settings
+from load_tests.report import Sample
+from registry.artifacts import MANIFEST
+from registry.lease import lease
+from registry.store import stored_form
+from registry.stores import Stores
+from registry.submission import Status, Submission
+from serve import applications
+from serve.checks import Checks
+from serve.policy import Outcome, Verdict, spared_by, strikes_after
+from serve.routing import incumbents, ramp_after
+
+log = logging.getLogger("seatrial")
+
+
+class WrongStatusError(InputError):
+    @classmethod
+    def of(cls, submission: Submission, action: str) -> "WrongStatusError":
+        return cls(f"{submission.id} is {submission.status}, so it cannot be {action}.")
+
+
+@dataclass(frozen=True)
+class Service:
+    """A running gateway: where it is, and the settings that it was started with."""
+
+    url: str
+    stored_settings: dict[str, Any]
+
+    @cached_property
+    def settings(self) -> Settings:
+        return restore(self.stored_settings)
+
+
+class Fleet:
+    def __init__(self, stores: Stores, service: Service) -> None:
+        self.stores, self.service = stores, service
+        self.registry, self.artifacts, self.checks = (
+            stores.registry(),
+            stores.artifacts(),
+            Checks(stores, service.url),
+        )
+
+    def holding(self, id: str, wait: bool = True) -> AbstractContextManager[bool]:
+        """While it is held, no one else starts or stops this submission's replicas."""
+        return lease(self.registry.engine, f"submission/{id}", wait)
+
+    @contextlib.contextmanager
+    def stage(self, id: str, name: str) -> Iterator[None]:
+        self.registry.log(id, "stage", name, "started")
+        log.info(f"{id}: {name}")
+        started, outcome = time.monotonic(), "failed"
+        try:
+            yield
+            outcome = "done"
+        finally:
+            self.registry.log(id, "stage", name, outcome, seconds=(seconds := time.monotonic() - started))
+            log.info(f"{id}: {name} {outcome} in {seconds:.1f} s")
+
+    def trial(self, id: str, origin: str) -> None:
+        """Starts the replicas and stresses them. Only a pass brings traffic. The caller is `holding` it."""
+        submission = self.registry.get(id)
+        with self.stage(id, "deploy"):
+            applications.ensure(submission, self.stores.artifacts_url)
+        with self.stage(id, "stress"):
+            verdict = self.checks.run(submission, submission.settings, origin)
+        figures = self.registry.get(id).figures["stress"]
+        if verdict.outcome == Outcome.PASS:
+            rivals = incumbents(submission, self.registry.find([Status.DEPLOYED], submission.name))
+            rollout = submission.settings.rollout
+            ramp = min(ramp_after(rollout, 0), 0.5 if rollout.replace else 1) if rivals else 1.0
+            self.registry.move(
+                id, Status.DEPLOYED, f"Passed its stress check: {verdict.reason}.", figures, ramp=ramp
+            )
+        else:
+            word = "Failed its" if verdict.outcome == Outcome.FAIL else "Had an inconclusive"
+            reason = f"{word} stress check: {verdict.reason}."
+            if not self.registry.move(id, Status.INACTIVE, reason, figures):  # it was inactive already
+                self.registry.update(id, reason=reason, changed_at=time.time())
+
+    def settle(self, id: str) -> Submission:
+        """Removes what the submission's status no longer needs: first its traffic, then the rest."""
+        submission = self.registry.get(id)
+        applications.ask_gateway("refresh")
+        if submission.status not in (Status.DEPLOYED, Status.PENDING):
+            applications.stop(id)
+        if submission.status in (Status.FAILED, Status.TORNDOWN):
+            self.artifacts.remove(id)
+            if not self.artifacts.is_local:
+                applications.clear_caches([id])
+        return submission
+
+    def deactivate(self, id: str, reason: str = "Deactivated by hand.", figures: Any = None) -> Submission:
+        if (submission := self.registry.get(id)).status == Status.PENDING:
+            raise WrongStatusError.of(submission, "deactivated before its pipeline has ended")
+        with self.holding(id):
+            self.registry.move(id, Status.INACTIVE, reason, figures)
+            return self.settle(id)
+
+    def teardown(self, id: str, reason: str = "Torn down by hand.") -> Submission:
+        if (submission := self.registry.get(id)).status == Status.PENDING:
+            raise WrongStatusError.of(submission, "torn down before its pipeline has ended")
+        with self.holding(id):
+            self.registry.move(id, Status.TORNDOWN, reason)
+            return self.settle(id)
+
+    def stored(self, id: str, action: str) -> Submission:
+        """The submission, if it has an artifact that can run."""
+        if (submission := self.registry.get(id)).status not in (Status.DEPLOYED, Status.INACTIVE):
+            raise WrongStatusError.of(submission, action)
+        return submission
+
+    def example(self, id: str) -> dict[str, Any]:
+        """A request that the submission's model can answer."""
+        return json.loads(self.artifacts.read(id, MANIFEST))["examples"][0]["input"]
+
+    def redeploy(self, id: str, settings: Settings) -> Submission:
+        """Puts an inactive submission through its trial again, under `settings`, which it then keeps."""
+        with self.holding(id):
+            submission = self.stored(id, "redeployed")
+            if submission.status == Status.DEPLOYED:
+                if stored_form(settings) != stored_form(submission.settings):
+                    raise InputError(
+                        f"{id} is deployed: deactivate it first, then redeploy it with new settings."
+                    )
+                return submission
+            self.registry.update(id, stored_settings=stored_form(settings))
+            try:
+                self.trial(id, "redeploy")
+            except CheckError as error:
+                self.registry.update(id, reason=str(error))
+            finally:
+                self.settle(id)
+            return self.registry.get(id)
+
+    def stress(self, id: str, settings: Settings, origin: str = "by hand") -> Submission:
+        """One check or a sweep, under `settings`. An inactive submission runs for it, and stays inactive."""
+        submission = self.stored(id, "stress-checked")
+        with contextlib.ExitStack() as stack:
+            if submission.status == Status.INACTIVE:
+                stack.enter_context(self.holding(id))
+                stack.callback(self.settle, id)
+            applications.ensure(submission, self.stores.artifacts_url)
+            if settings.sweep:
+                self.checks.sweep(submission, settings)
+                return self.registry.get(id)
+            verdict = self.checks.run(submission, settings, origin)
+        return self._count(id, verdict)
+
+    def hand_in(self, id: str, samples: Sequence[Sample]) -> Submission:
+        submission = self.stored(id, "stress-checked")
+        return self._count(id, self.checks.record(submission, samples, submission.settings.slo, "handed in"))
+
+    def _count(self, id: str, verdict: Verdict) -> Submission:
+        if (submission := self.registry.get(id)).status == Status.DEPLOYED:
+            strikes = strikes_after(submission.strikes, verdict.outcome)
+            self.registry.update(
+                id, strikes=strikes, **({"flag": None} if submission.strikes and not strikes else {})
+            )
+            if verdict.outcome == Outcome.FAIL and strikes >= self.service.settings.watch.failures:
+                reason = f"Failed {strikes} stress checks in a row: {verdict.reason}."
+                self.condemn(id, reason, submission.figures["stress"])
+        return self.registry.get(id)
+
+    def condemn(self, id: str, reason: str, figures: Any = None) -> None:
+        """Deactivates a submission that the policy has found wanting, unless a rule spares it."""
+        name = self.registry.get(id).name
+        with lease(self.registry.engine, f"name/{name}"):  # or two could each count on the other staying
+            live = {s.id: s for s in self.registry.find([Status.DEPLOYED], name)}
+            if id not in live:
+                return
+            if rule := spared_by(self.service.settings.watch, is_last=len(live) == 1):
+                self.flag(live[id], f"{reason} It stays deployed because {rule}.", figures)
+            else:
+                self.deactivate(id, reason, figures)
+
+    def flag(self, submission: Submission, message: str, figures: Any = None) -> None:
+        if message != submission.flag:
+            self.registry.update(submission.id, flag=message)
+        if not submission.flag:
+            self.registry.log(submission.id, "flag", "flagged", message, figures=figures)

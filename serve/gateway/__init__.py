@@ -1,0 +1,1 @@
+"""The one HTTP entrance: inference, votes, administration, metrics and the page."""

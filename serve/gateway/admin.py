@@ -1,0 +1,131 @@
+"""The routes that an operator calls. They block, so each runs on a thread."""
+
+import asyncio
+import time
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from conf.errors import InputError
+from conf.load import flatten, restore
+from conf.schema import Settings
+from load_tests.report import Sample
+from modeling.confinement import check_path
+from modeling.source import HUB_NAME
+from registry.store import SUBMISSION_SECTIONS
+from registry.submission import Status
+from serve import ratings
+from serve.fleet import Fleet
+from serve.gateway.access import Keys
+from serve.gateway.dispatch import Dispatcher
+from serve.gateway.wire import ApiError, Json, documented, read
+from serve.pipeline import allowed_folders
+
+MAX_PENDING = 32
+PRINTABLE = r"^[^\x00-\x1f]*$"
+_SERVICE_KEYS = "serve.host", "serve.port", "serve.default_model", "serve.allowed_folders"
+
+
+class Changes(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    settings: dict[str, str | float | int | bool | list[str] | None] = Field(
+        {}, examples=[{"slo.p95_ms": 500}]
+    )
+
+    def applied_to(self, settings: Settings, **more: Any) -> Settings:
+        for key in self.settings:
+            if key in _SERVICE_KEYS or key.split(".")[0] not in (*SUBMISSION_SECTIONS, "sweep"):
+                raise InputError(
+                    f"'{key}' is not one of a submission's settings ({', '.join(SUBMISSION_SECTIONS)})."
+                )
+        return restore(flatten(settings) | self.settings | more)
+
+
+class NewSubmission(Changes):
+    model: str = Field(
+        min_length=1, max_length=1024, pattern=PRINTABLE, description="A folder or a hub name."
+    )
+    name: str
+    precision: Literal["bf16", "fp4"] = "bf16"
+    kind: str | None = Field(None, pattern="^[a-z]{1,32}$")
+
+
+class RawSample(BaseModel):
+    latency_ms: float = Field(ge=0, le=1e9)
+    error: str | None = Field(None, max_length=500, pattern=PRINTABLE)
+
+
+class HandedIn(BaseModel):
+    samples: list[RawSample] = Field(min_length=1)
+
+
+def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> APIRouter:
+    """`act(method, *arguments)` awaits that method of the fleet, in a process where it may block."""
+
+    async def authorise(request: Request) -> None:
+        keys.allow_admin(request)
+
+    router, registry = APIRouter(prefix="/v1", dependencies=[Depends(authorise)]), fleet.registry
+
+    def shown(submission: Any) -> dict[str, Any]:
+        return submission.to_json() | {"share": dispatcher.routes.share(submission)}
+
+    @router.get("/submissions")
+    def submissions(
+        status: Status | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 200
+    ) -> Response:
+        """The newest first."""
+        found = registry.find([status] if status else tuple(Status), newest=limit)
+        return Json({"submissions": [shown(submission) for submission in reversed(found)]})
+
+    def create(new: NewSubmission) -> Any:
+        settings = new.applied_to(fleet.service.settings, name=new.name, kind=new.kind)
+        if not HUB_NAME.fullmatch(new.model):
+            check_path(new.model, allowed_folders(fleet))
+        if len(registry.find([Status.PENDING])) >= MAX_PENDING:
+            raise ApiError(
+                429, "rate_limit_error", f"{MAX_PENDING} submissions are waiting.", {"Retry-After": "60"}
+            )
+        return registry.create(new.model, new.name, new.precision, settings, confined=True)
+
+    @router.post("/submissions", status_code=202, openapi_extra=documented(NewSubmission))
+    async def submit(request: Request) -> Response:
+        """Returns at once. The submission's `events` show its pipeline as it goes."""
+        submission = await asyncio.to_thread(create, await read(request, NewSubmission))
+        return Json(shown(submission), 202, {"Location": f"/v1/submissions/{submission.id}"})
+
+    @router.get("/submissions/{id}")
+    def submission(id: str) -> Response:
+        """With its history, and a request that it can answer."""
+        found = registry.get(id)
+        example = None
+        if found.artifact_hash and found.status in (Status.DEPLOYED, Status.INACTIVE):
+            example = fleet.example(id)
+        return Json(shown(found) | {"events": registry.events(id), "example": example})
+
+    @router.post("/submissions/{id}/checks", openapi_extra=documented(HandedIn))
+    async def hand_in(id: str, request: Request) -> Response:
+        """The raw samples of a load test that was run elsewhere. They count as one check."""
+        samples = [
+            Sample(id, time.time(), s.latency_ms, s.error) for s in (await read(request, HandedIn)).samples
+        ]
+        return Json(shown(await act("hand_in", id, samples)))
+
+    @router.post("/submissions/{id}/{action}", openapi_extra=documented(Changes))
+    async def change(
+        id: str, action: Literal["stress", "deactivate", "redeploy", "teardown"], request: Request
+    ) -> Response:
+        """Does what the command of that name does, and answers when it is done."""
+        changes, current = await read(request, Changes), await asyncio.to_thread(registry.get, id)
+        arguments = [changes.applied_to(current.settings)] if action in ("stress", "redeploy") else []
+        return Json(shown(await act(action, id, *arguments)))
+
+    @router.get("/leaderboard")
+    def leaderboard() -> Response:
+        """For each name, Bradley-Terry ratings on the Elo scale with 95% intervals."""
+        return Json(
+            {"names": {name: ratings.fit(tally).rows() for name, tally in registry.tallies().items()}}
+        )
+
+    return router

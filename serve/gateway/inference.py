@@ -1,0 +1,112 @@
+"""The routes that a model's users call."""
+
+import asyncio
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from load_tests.traffic import CHECK_HEADER, SUBMISSION_HEADER
+from modeling.decision.request import RequestError, TooLongError, parse_request
+from registry.store import Registry
+from serve.gateway.access import Keys, Signer, refuse_other_origins
+from serve.gateway.dispatch import Dispatcher
+from serve.gateway.wire import ApiError, InvalidError, Json, documented, read
+from serve.routing import DEFAULT_ALIAS
+
+USER_HEADER = "x-seatrial-user"
+
+
+class SystemOneRequest(BaseModel):
+    model: str = Field(DEFAULT_ALIAS, description="A name or a submission's id.")
+    state: Any = Field(description="A string, an object or an array.")
+    questions: dict[str, Any] = Field(description="By id: a `type`, `instructions` and `criteria` each.")
+    user: Any = Field(None, description="The same user keeps getting the same submission of a name.")
+    assets: Any = Field(None, description="Refused: models take text only.")
+
+
+class Feedback(BaseModel):
+    """A `request_id` with a `thumb`, or the request ids of a `winner` and a `loser`."""
+
+    request_id: str | None = None
+    thumb: Literal["up", "down"] | None = None
+    winner: str | None = None
+    loser: str | None = None
+
+
+def inference_routes(dispatcher: Dispatcher, registry: Registry, keys: Keys) -> APIRouter:
+    router, signer = APIRouter(), Signer(registry.secret())
+
+    @router.post("/v1/systemone", openapi_extra=documented(SystemOneRequest))
+    async def decide(request: Request) -> Response:
+        """A probability for every allowed answer to each question about a state."""
+        if not (is_check := signer.is_secret(request.headers.get(CHECK_HEADER))):
+            keys.allow_inference(request)
+        given = await read(request, SystemOneRequest)
+        user = request.headers.get(USER_HEADER) or (None if given.user is None else str(given.user))
+        try:
+            body = parse_request(dict(given)).wire()
+            submission, reply = await dispatcher.answer(given.model, "decision", body, user, is_check)
+        except TooLongError as error:
+            raise ApiError(413, "request_too_large", f"{error}.") from None
+        except RequestError as error:
+            raise InvalidError((error.location, str(error))) from None
+        request_id = signer.request_id(submission.id)
+        return Json(
+            {"model": submission.name, **reply, "x_submission": submission.id, "x_request_id": request_id},
+            headers={"x-typesafe-request-id": request_id, SUBMISSION_HEADER: submission.id},
+        )
+
+    @router.get("/v1/models")
+    async def models(request: Request) -> Response:
+        """Names and deployed ids: under `models` for System One clients, under `data` for OpenAI's."""
+        keys.allow_inference(request)
+        routes = dispatcher.routes
+        entries = [
+            (name, ", ".join(s.id for s in group), group[-1]) for name, group in routes.by_name.items()
+        ]
+        entries += [(s.id, f"{s.name} in {s.precision.upper()}", s) for s in routes.live]
+        return Json(
+            {
+                "models": [
+                    {
+                        "name": name,
+                        "description": text,
+                        "release_date": datetime.fromtimestamp(s.created_at, UTC).date(),
+                    }
+                    for name, text, s in entries
+                ],
+                "object": "list",
+                "data": [
+                    {"id": name, "object": "model", "created": int(s.created_at), "owned_by": "seatrial"}
+                    for name, _, s in entries
+                ],
+            }
+        )
+
+    def vote(feedback: Feedback) -> None:
+        if feedback.request_id and feedback.thumb and not (feedback.winner or feedback.loser):
+            sides = [feedback.request_id, None] if feedback.thumb == "up" else [None, feedback.request_id]
+        elif feedback.winner and feedback.loser and not (feedback.request_id or feedback.thumb):
+            sides = [feedback.winner, feedback.loser]
+        else:
+            raise InvalidError(((), "Send request_id and thumb, or winner and loser."))
+        winner, loser = ids = [side and signer.submission_of(side) for side in sides]
+        if any(side and not id for side, id in zip(sides, ids, strict=True)):
+            raise ApiError(404, "request_not_found", "This service gave out no such request id.")
+        names = {registry.get(id).name for id in ids if id}
+        if winner == loser or len(names) > 1:
+            raise InvalidError(((), "A preference compares two different submissions of one name."))
+        registry.vote(" ".join(sorted(filter(None, sides))), names.pop(), winner, loser)
+
+    @router.post("/v1/feedback", openapi_extra=documented(Feedback))
+    async def feedback(request: Request) -> Response:
+        """A vote. A second one on the same requests replaces the first."""
+        keys.allow_inference(request)
+        if not keys.inference and "origin" in request.headers:
+            refuse_other_origins(request)
+        await asyncio.to_thread(vote, await read(request, Feedback))
+        return Json({"recorded": True})
+
+    return router

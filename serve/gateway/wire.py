@@ -1,0 +1,112 @@
+"""Bytes to JSON and back, within limits, and errors in the protocol's shapes."""
+
+import gzip
+import io
+import zlib
+from typing import Any, TypeVar
+
+import pydantic
+import pydantic_core
+import zstandard
+from fastapi import Request, Response
+
+MAX_BODY_BYTES = 2 << 20  # as sent, and again once decompressed
+MAX_NESTING = 32
+
+Schema = TypeVar("Schema", bound=pydantic.BaseModel)
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return pydantic_core.to_json(content, inf_nan_mode="null")
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, error_type: str, message: str, headers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers or {}
+        self.detail: Any = {"error_type": error_type, "message": message}
+
+    def response(self) -> Response:
+        return Json({"detail": self.detail}, self.status, self.headers)
+
+
+class InvalidError(ApiError):
+    """A 422, with the list of faults that FastAPI gives."""
+
+    def __init__(self, *faults: tuple[tuple[Any, ...], str]) -> None:
+        super().__init__(422, "invalid_request", faults[0][1])
+        self.detail = [
+            {"loc": ["body", *at], "msg": message, "type": "value_error"} for at, message in faults
+        ]
+
+
+def documented(schema: type[pydantic.BaseModel]) -> dict[str, Any]:
+    """The OpenAPI entry of a body that the route reads itself, with `read`."""
+    document = schema.model_json_schema()
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict) and "$ref" in node:
+            return inline(document["$defs"][node["$ref"].rpartition("/")[2]])
+        if isinstance(node, dict):
+            return {key: inline(value) for key, value in node.items() if key != "$defs"}
+        return [inline(item) for item in node] if isinstance(node, list) else node
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(document)}}}}
+
+
+async def read(request: Request, schema: type[Schema]) -> Schema:
+    body = bytearray()
+    _check_size(int(request.headers.get("content-length", 0)))
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    text = _decompress(body, request.headers.get("content-encoding", "identity").strip().lower())
+    try:
+        value = pydantic_core.from_json(text.removeprefix(b"\xef\xbb\xbf") or b"{}", allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidError(((), f"The body is not valid JSON: {error}")) from None
+    _check_nesting(value)
+    try:
+        return schema.model_validate(value)
+    except pydantic.ValidationError as error:
+        raise InvalidError(*((fault["loc"], fault["msg"]) for fault in error.errors()[:20])) from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(
+            413, "request_too_large", f"A body may hold {MAX_BODY_BYTES:,} bytes, compressed or not."
+        )
+
+
+def _decompress(body: bytearray, encoding: str) -> bytes:
+    if encoding == "identity":
+        return bytes(body)
+    if encoding not in ("zstd", "gzip"):
+        raise ApiError(415, "unsupported_encoding", "Content-Encoding must be zstd or gzip, or left out.")
+    try:
+        source = io.BytesIO(body)
+        reader = (
+            gzip.GzipFile(fileobj=source)
+            if encoding == "gzip"
+            else zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True)
+        )
+        text = reader.read(MAX_BODY_BYTES + 1)
+    except (zstandard.ZstdError, OSError, EOFError, zlib.error) as error:
+        raise ApiError(400, "invalid_request", f"The body is not valid {encoding}: {error}") from None
+    _check_size(len(text))
+    return text
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise InvalidError(((), f"The body is nested more than {MAX_NESTING} deep."))

@@ -1,0 +1,109 @@
+// Figures in, elements out. Text only ever enters the page as text nodes.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+export function element(tag, attributes = {}, ...children) {
+  const inSvg = ["svg", "rect", "line", "text"].includes(tag);
+  const node = inSvg ? document.createElementNS(SVG, tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
+const faint = (text) => element("p", { class: "faint" }, text);
+const fixed = (value, digits = 0) => (value == null ? null : value.toFixed(digits));
+const percent = (value, digits = 1) => (value == null ? null : `${(100 * value).toFixed(digits)}%`);
+const size = (bytes) => (bytes == null ? null : `${(bytes / 2 ** 20).toFixed(0)} MiB`);
+const latency = (submission, key) => fixed(submission.stress?.percentiles_ms[key]);
+export const badge = (word) => element("strong", { class: word }, word);
+
+function table(header, rows) {
+  const row = (cells, tag) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell ?? "–")));
+  return element("table", {}, row(header, "th"), ...rows.map((cells) => row(cells, "td")));
+}
+
+export function fleet(submissions, selected) {
+  if (!submissions.length) return faint("Nothing has been submitted. `seatrial run` trains and deploys a model.");
+  const link = (id) => element("a", { href: `#${id}`, ...(id === selected && { "aria-current": "true" }) }, id);
+  return table(
+    ["Submission", "Status", "Traffic", "p50 ms", "p95 ms", "p99 ms", "Last check", "Accuracy", "Size"],
+    submissions.map((s) => [
+      link(s.id),
+      element("span", {}, badge(s.status), ...(s.flag ? [", ", badge("flagged")] : [])),
+      s.status === "deployed" ? percent(s.share, 0) : null,
+      ...["p50", "p95", "p99"].map((key) => latency(s, key)),
+      s.stress && badge(s.stress.verdict),
+      percent(s.quality?.accuracy),
+      size(s.size_bytes),
+    ]),
+  );
+}
+
+export function percentiles(check) {
+  const columns = Object.entries(check?.percentiles_ms ?? {});
+  if (!columns.length) return faint("No request has been measured.");
+  const [width, floor, step] = [480, 190, 480 / columns.length];
+  const highest = Math.max(...columns.map(([, ms]) => ms));
+  const limits = columns.map(([key]) => [key, check.slo[`${key}_ms`]]).filter(([, ms]) => ms != null);
+  // A limit far above the data is drawn at the top edge, so that the columns stay readable.
+  const top = Math.min(3 * highest, Math.max(highest, ...limits.map(([, ms]) => ms)));
+  const y = (ms) => floor - (floor - 30) * Math.min(1, ms / top);
+  const label = (x, y, text, anchor = "middle") => element("text", { x, y, "text-anchor": anchor }, text);
+  const chart = element("svg", { viewBox: `0 0 ${width} 210`, role: "img", "aria-label": "Latency percentiles" });
+  columns.forEach(([key, ms], index) => {
+    const over = ms > (check.slo[`${key}_ms`] ?? Infinity);
+    const box = { x: index * step + 5, y: y(ms), width: step - 10, height: floor - y(ms) };
+    chart.append(element("rect", { ...box, class: over ? "column over" : "column" }));
+    chart.append(label((index + 0.5) * step, 205, key), label((index + 0.5) * step, y(ms) - 4, fixed(ms)));
+  });
+  for (const [, ms] of limits) chart.append(element("line", { x1: 0, x2: width, y1: y(ms), y2: y(ms), class: "limit" }));
+  const legend = limits.map(([key, ms]) => `${key} ≤ ${ms} ms${ms > top ? " (above the scale)" : ""}`);
+  chart.append(label(0, 14, legend.length ? `Dashed: ${legend.join(", ")}` : "No absolute limit", "start"));
+  return element("div", {}, chart, faint(`In ms. ${check.failures} of ${check.requests} requests failed.`));
+}
+
+export function timeline(events) {
+  const isOver = (event, index) =>
+    event.message === "started" && events.slice(index + 1).some((later) => later.name === event.name);
+  const what = (event) => {
+    if (event.type !== "stage") return event.message;
+    return event.seconds == null ? event.message : `${event.message} in ${event.seconds.toFixed(1)} s`;
+  };
+  const rows = events.filter((event, index) => !isOver(event, index)).reverse();
+  const time = (event) => new Date(1000 * event.time).toLocaleTimeString([], { hourCycle: "h23" });
+  return table(["Time", "Event", ""], rows.map((event) => [time(event), badge(event.name), what(event)]));
+}
+
+export function precisions(chosen, submissions) {
+  const twin = submissions.find((s) => s.name === chosen.name && s.model === chosen.model && s.precision !== chosen.precision);
+  const pair = chosen.precision === "bf16" ? [chosen, twin ?? {}] : [twin ?? {}, chosen];
+  const rows = {
+    Size: (s) => size(s.size_bytes),
+    Accuracy: (s) => percent(s.quality?.accuracy),
+    Agreement: (s) => percent(s.fidelity?.agreement),
+    KL: (s) => fixed(s.fidelity?.kl, 4),
+    "p50 ms": (s) => latency(s, "p50"),
+    "p95 ms": (s) => latency(s, "p95"),
+  };
+  return table(["", "BF16", "FP4"], Object.entries(rows).map(([name, read]) => [name, ...pair.map(read)]));
+}
+
+export function leaderboard(names) {
+  const rows = Object.values(names).flat();
+  if (!rows.length) return faint("No votes yet.");
+  return table(
+    ["Submission", "Rating", "95% interval", "Votes", "Thumbs up"],
+    rows.map((r) => [r.id, fixed(r.rating), `${fixed(r.low)} to ${fixed(r.high)}`, r.votes, percent(r.thumbs_up_rate, 0)]),
+  );
+}
+
+export function answers(reply) {
+  const rows = Object.entries(reply.answers).map(([name, answer]) => {
+    const chances = answer.probabilities ?? { yes: answer.noul, no: 1 - answer.noul };
+    const [best, chance] = Object.entries(chances).reduce((a, b) => (b[1] > a[1] ? b : a));
+    const level = answer.legend?.[best] ?? best;
+    const meter = element("meter", { value: chance });
+    return [name, typeof level === "string" ? level : JSON.stringify(level), element("span", {}, meter, ` ${percent(chance)}`)];
+  });
+  return element("div", {}, table(["Question", "Answer", "Probability"], rows), faint(`Answered by ${reply.x_submission}.`));
+}

@@ -1,0 +1,72 @@
+"""The one pipeline: convert and store, deploy, stress. Every stage can be run again after a crash."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from conf.errors import CheckError, InputError
+from registry.submission import Status, Submission
+from serve import applications
+from serve.fleet import Fleet
+
+log = logging.getLogger("seatrial")
+
+MAX_ATTEMPTS = 3
+
+
+def inputs_key(id: str) -> str:
+    """Of the registry entry with the requests that a submission is to be calibrated and stressed on."""
+    return f"inputs/{id}"
+
+
+def allowed_folders(fleet: Fleet) -> list[str]:
+    return [str(fleet.stores.home / "runs"), *fleet.service.settings.serve.allowed_folders]
+
+
+def finish(fleet: Fleet, id: str) -> Submission:
+    """Takes a pending submission to deployed, inactive or failed. The caller is `holding` it."""
+    registry, submission = fleet.registry, fleet.registry.get(id)
+    if submission.status != Status.PENDING:
+        return submission
+    try:
+        if submission.attempts >= MAX_ATTEMPTS:
+            raise CheckError(f"Its pipeline was cut off {MAX_ATTEMPTS} times.")
+        registry.update(id, attempts=submission.attempts + 1)
+        if not submission.artifact_hash:
+            with fleet.stage(id, "convert"):
+                registry.update(id, **_convert(fleet, submission))
+        fleet.trial(id, "pipeline")
+    except (CheckError, InputError) as error:
+        registry.move(id, Status.FAILED, str(getattr(error, "cause", error)))  # Ray wraps a task's error
+    except Exception as error:
+        log.exception(f"{id}: its pipeline failed")
+        registry.move(id, Status.FAILED, f"Its pipeline failed: {getattr(error, 'cause', error)!r}"[:1000])
+    registry.set_entry(inputs_key(id), None)
+    return fleet.settle(id)
+
+
+def _convert(fleet: Fleet, submission: Submission) -> dict[str, Any]:
+    # A fresh process, which gives its memory back. It shares a GPU with whatever runs there.
+    task = ray.remote(max_calls=1, num_cpus=0, num_gpus=applications.gpu_share(0.001), max_retries=1)(_task)
+    on_this_disk = Path(submission.model).is_absolute() or fleet.artifacts.is_local
+    if on_this_disk and not applications.gpu_share(1):
+        here = ray.get_runtime_context().get_node_id()
+        task = task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False))
+    allowed = allowed_folders(fleet) if submission.confined else None
+    work = task.remote(
+        submission, fleet.stores.artifacts_url, allowed, fleet.registry.entry(inputs_key(submission.id))
+    )
+    try:
+        return ray.get(work)
+    except KeyboardInterrupt:
+        ray.cancel(work, force=True)
+        raise
+
+
+def _task(*arguments: Any) -> dict[str, Any]:
+    from serve.conversion import convert  # only this process needs torch
+
+    return convert(*arguments)

@@ -1,0 +1,108 @@
+"""The decisions about latency and errors, as pure functions of the figures."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from scipy.special import bdtrc
+
+from conf.schema import SloSettings, WatchSettings
+from load_tests.report import Report, Sample, summarise
+
+MIN_SAMPLES = 20
+TAIL_SAMPLES = 3  # a percentile says something once so many samples lie beyond it
+ERROR_DOUBT = 0.05
+LIVE_DOUBT = 1e-4  # live traffic is judged every second or so, and each look is a chance to err
+
+
+class Outcome(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reason: str
+
+
+@dataclass(frozen=True)
+class Limit:
+    percentile: int
+    ms: float
+    origin: str
+
+
+def samples_needed(percentile: int) -> int:
+    return max(MIN_SAMPLES, math.ceil(100 * TAIL_SAMPLES / (100 - percentile)))
+
+
+def limits(slo: SloSettings, incumbent: Report | None) -> list[Limit]:
+    """A relative limit only applies beside an incumbent that has answered often enough."""
+    absolute = {50: slo.p50_ms, 95: slo.p95_ms, 99: slo.p99_ms}
+    found = [Limit(q, ms, f"slo.p{q}_ms={ms:g}") for q, ms in absolute.items() if ms is not None]
+    for q, ratio in {50: slo.p50_ratio, 95: slo.p95_ratio}.items():
+        if ratio is not None and incumbent and incumbent.requests - incumbent.failures >= samples_needed(q):
+            ms = incumbent.percentiles_ms[f"p{q}"]
+            found.append(Limit(q, ratio * ms, f"slo.p{q}_ratio={ratio:g} times the incumbent's {ms:.1f} ms"))
+    return found
+
+
+def judge(report: Report, slo: SloSettings, incumbent: Report | None = None) -> Verdict:
+    breaches, doubts, answered = [], [], report.requests - report.failures
+    if report.requests < MIN_SAMPLES:
+        doubts.append(f"{report.requests} requests are too few")
+    elif report.failures > slo.error_rate * report.requests:
+        certain = _chance(report.failures, report.requests, slo.error_rate) < ERROR_DOUBT
+        cause = f", mostly with {next(iter(report.errors))}" if report.errors else ""
+        (breaches if certain else doubts).append(
+            f"failures {'are' if certain else 'may be'} above slo.error_rate={slo.error_rate:g}{cause}"
+        )
+    for limit in limits(slo, incumbent):
+        if answered < (needed := samples_needed(limit.percentile)):
+            doubts.append(f"p{limit.percentile} needs {needed} replies")
+        elif (measured := report.percentiles_ms[f"p{limit.percentile}"]) > limit.ms:
+            breaches.append(f"p{limit.percentile} of {measured:.1f} ms is above {limit.origin}")
+    if incumbent and not breaches:
+        relative = [q for q, ratio in {50: slo.p50_ratio, 95: slo.p95_ratio}.items() if ratio is not None]
+        doubts += [
+            f"p{q} needs {samples_needed(q)} requests"
+            for q in relative
+            if report.requests < samples_needed(q)
+        ]
+    outcome = Outcome.FAIL if breaches else Outcome.INCONCLUSIVE if doubts else Outcome.PASS
+    return Verdict(outcome, f"{'; '.join(breaches or doubts or ['within the SLO'])} ({report})")
+
+
+def live_breach(samples: Sequence[Sample], slo: SloSettings, incumbent: Sequence[Sample]) -> str | None:
+    """Why live traffic breaks the limits beyond doubt, if it does."""
+    report = summarise(samples)
+    if report.requests < MIN_SAMPLES:
+        return None
+    if report.failures and _chance(report.failures, report.requests, slo.error_rate) < LIVE_DOUBT:
+        return f"live failures are above slo.error_rate={slo.error_rate:g} ({report})"
+    latencies = [sample.latency_ms for sample in samples if sample.error is None]
+    for limit in limits(slo, summarise(incumbent)):
+        slow = sum(latency > limit.ms for latency in latencies)
+        if slow and _chance(slow, len(latencies), 1 - limit.percentile / 100) < LIVE_DOUBT:
+            return f"the live p{limit.percentile} is above {limit.origin} ({report})"
+    return None
+
+
+def strikes_after(strikes: int, outcome: Outcome) -> int:
+    """An inconclusive check neither counts against a submission nor clears it."""
+    return {Outcome.PASS: 0, Outcome.FAIL: strikes + 1, Outcome.INCONCLUSIVE: strikes}[outcome]
+
+
+def spared_by(watch: WatchSettings, is_last: bool) -> str | None:
+    """The rule that turns a deactivation into a flag, if any."""
+    if watch.dry_run:
+        return "watch.dry_run is on"
+    return "it is the last live submission of its name" if is_last and watch.keep_last else None
+
+
+def _chance(count: int, trials: int, rate: float) -> float:
+    """Of `count` or more in `trials`, if the true rate were `rate`."""
+    return float(bdtrc(count - 1, trials, rate))

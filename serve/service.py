@@ -1,0 +1,81 @@
+"""Starts and stops the gateway and the supervisor on the connected cluster."""
+
+import ipaddress
+import socket
+from dataclasses import asdict
+
+from ray import serve
+
+from conf.errors import InputError
+from conf.load import flatten
+from conf.schema import ServeSettings, Settings
+from registry.stores import Stores
+from serve import applications
+from serve.applications import GATEWAY, ON_HEAD, SUPERVISOR
+from serve.fleet import Fleet, Service
+from serve.gateway.access import Keys
+from serve.gateway.deployment import Gateway
+from serve.supervisor import Supervisor
+
+MAX_CONNECTIONS = 2048  # requests inside the gateway, and as many again waiting for it
+
+
+def check_address(settings: ServeSettings) -> None:
+    """Refuses an address that is taken, or that would let anyone in."""
+    try:
+        address = ipaddress.ip_address("127.0.0.1" if settings.host == "localhost" else settings.host)
+    except ValueError:
+        raise InputError(f"serve.host={settings.host} is not valid: use an IP address.") from None
+    if not address.is_loopback and not Keys.from_environment().inference:
+        raise InputError(f"serve.host={settings.host} is open to other machines: set SEATRIAL_API_KEY first.")
+    try:
+        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+        socket.create_server((settings.host, settings.port), family=family).close()
+    except OSError as error:
+        problem = "is in use" if "in use" in str(error) else f"cannot be opened ({error.strerror})"
+        raise InputError(f"Port {settings.port} {problem}: free it, or set another serve.port.") from None
+
+
+def current() -> Service | None:
+    """The service on the connected cluster."""
+    if GATEWAY not in applications.statuses():
+        return None
+    applications.wait_for(GATEWAY, ServeSettings.start_timeout_s)
+    return applications.ask_gateway("service")
+
+
+def join(stores: Stores, settings: Settings, supervised: bool) -> Fleet:
+    """The fleet behind the running gateway, which is started if there is none."""
+    if not (service := current()):
+        check_address(settings.serve)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.serve.host, settings.serve.host)
+        service = Service(
+            f"http://{f'[{host}]' if ':' in host else host}:{settings.serve.port}", flatten(settings)
+        )
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options={"host": settings.serve.host, "port": settings.serve.port},
+            logging_config={"enable_access_log": False},
+        )
+        limits = {"max_ongoing_requests": MAX_CONNECTIONS, "max_queued_requests": MAX_CONNECTIONS}
+        gateway = serve.deployment(
+            serve.ingress()(Gateway), **limits, **applications.options(resources=ON_HEAD)
+        )
+        applications.launch(GATEWAY, gateway.bind(stores, service, Keys.from_environment()), "/")
+    if supervised and SUPERVISOR not in applications.statuses():
+        supervisor = serve.deployment(
+            Supervisor, max_ongoing_requests=64, ray_actor_options={"num_cpus": 0, "resources": ON_HEAD}
+        )
+        applications.launch(SUPERVISOR, supervisor.bind(stores, service))
+        stores.registry().set_entry("service", asdict(service))
+    applications.wait_for(GATEWAY, settings.serve.start_timeout_s)
+    return Fleet(stores, service)
+
+
+def leave() -> None:
+    """Removes Seatrial's applications from a cluster that goes on. The registry keeps what was deployed."""
+    for name in (SUPERVISOR, GATEWAY, *(applications.PREFIX + id for id in applications.running())):
+        if name in applications.statuses():
+            serve.delete(name)
+    if not applications.statuses():
+        serve.shutdown()  # frees the port

@@ -1,0 +1,56 @@
+import os
+
+# Before any import reads them: no test contacts anything beyond loopback, or touches the user's state.
+os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true", "TRITON_INTERPRET": "1"}
+for name in [name for name in os.environ if name.startswith(("SEATRIAL_", "RAY_"))]:
+    del os.environ[name]
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from conf.load import load  # noqa: E402
+from tests import tiny  # noqa: E402
+from train.loop import Loop  # noqa: E402
+from train.plan import Plan, prepare_run  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEATRIAL_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def tickets(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "tickets.jsonl", tiny.TICKETS[:40])
+
+
+@pytest.fixture(scope="session")
+def start_loop(base, tickets):
+    """The loop as a worker builds it, in this process."""
+
+    def start(out, *overrides):
+        defaults = [f"model.base={base}", f"data.train={tickets}", "train.steps=4", "train.batch_size=6"]
+        run = prepare_run(load("decision", [*defaults, f"out={out}", *overrides]))
+        return Loop(run, Plan.from_json(run.read_plan()), out / "data", torch.device("cpu"))
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def trained(start_loop, tmp_path_factory):
+    """A finished run that has learned the tickets."""
+    out = tmp_path_factory.mktemp("runs") / "run"
+    data = tiny.write_rows(out.parent / "all.jsonl", tiny.TICKETS)
+    settings = f"data.train={data}", "train.steps=60", "train.batch_size=16", "train.lr=5e-3", "train.head_lr=5e-3"
+    start_loop(out, *settings).train({"worker": "w"})
+    return out

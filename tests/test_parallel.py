@@ -1,0 +1,71 @@
+"""Two real processes over gloo, against one."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from conf.load import load
+from modeling.reload import check_reload
+from tests import tiny
+from tests.test_training import gradient, uneven  # noqa: F401
+from train.audit import audit
+from train.loop import Loop
+from train.plan import Plan, prepare_run
+from train.run_folder import RunFolder
+
+pytestmark = pytest.mark.slow
+
+VARIANTS = {
+    "ddp": [],
+    "ddp-accumulated": ["train.micro_batch_size=1"],  # five rows: one worker's last piece is empty
+    "fsdp": ["train.strategy=fsdp"],
+    "fsdp-accumulated": ["train.strategy=fsdp", "train.micro_batch_size=1", "train.rematerialize=true"],
+}
+
+
+def open_loop(out):
+    run = RunFolder(str(out))
+    return Loop(run, Plan.from_json(run.read_plan()), out / "data", torch.device("cpu"))
+
+
+def work(rank, root):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{root}/rendezvous", rank=rank, world_size=2)
+    for name in VARIANTS:
+        torch.save(gradient(open_loop(root / name)), root / f"{name}-{rank}.pt")
+    for name in ("ddp", "fsdp"):
+        open_loop(root / name).train({"worker": f"w{rank}"})
+        open_loop(root / f"{name}-resumed").train({"worker": f"w{rank}"}, pause_at=2)
+        dist.barrier()
+        open_loop(root / f"{name}-resumed").train({"worker": f"x{rank}"})
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def root(start_loop, uneven, tmp_path_factory):  # noqa: F811
+    root = tmp_path_factory.mktemp("parallel")
+    one = start_loop(root / "one", uneven, "train.batch_size=5")
+    torch.save(gradient(one), root / "one.pt")
+    for name, overrides in (VARIANTS | {f"{name}-resumed": VARIANTS[name] for name in ("ddp", "fsdp")}).items():
+        shared = [f"model.base={one.base.base}", uneven, "train.batch_size=5", "train.steps=4", "train.workers=2"]
+        prepare_run(load("decision", [*shared, *overrides, f"out={root / name}"]))
+    torch.multiprocessing.spawn(work, (root,), nprocs=2)
+    return root
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_two_workers_give_the_gradient_of_one(root, name):
+    for rank in range(2):
+        assert tiny.relative_error(torch.load(root / f"{name}-{rank}.pt"), torch.load(root / "one.pt")) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_two_workers_resume_exactly_and_save_a_model_that_reloads(root, name):
+    for file in ("adapter_model.safetensors", "joint_head.safetensors"):
+        assert (root / name / "model" / file).read_bytes() == (root / f"{name}-resumed/model" / file).read_bytes()
+    assert not audit(RunFolder(str(root / f"{name}-resumed"))).problems
+    assert check_reload(root / name / "model", "fp32") < 1e-4
