@@ -92,6 +92,15 @@ def quantize(model: str, out: str, overrides: Overrides = None) -> Result:
 
 
 @app.command()
+def export(model: str, out: str, overrides: Overrides = None) -> Result:
+    """Write the BF16 folder, with the adapter merged into its base."""
+    settings = _settings(overrides)
+    from apps import models
+
+    return models.export(model, out, settings)
+
+
+@app.command()
 def bench(model: str, overrides: Overrides = None) -> Result:
     """BF16 beside FP4: latency, throughput, memory and agreement."""
     settings = _settings(overrides)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import re
 import shlex
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ from train.plan import prepare_run
 from train.recipes import RECIPES
 from train.run_folder import RunFolder
 
+log = logging.getLogger("seatrial")
+
 
 def run(settings: Settings) -> Result:
     stores = Stores.from_environment()
@@ -41,7 +44,7 @@ def run(settings: Settings) -> Result:
         trained = training.finish(folder)
         fleet = service.join(stores, settings, supervised=lasting)
         submissions = _submit(fleet, trained.data["model"], precisions, settings)
-        submissions = [_with_quality(fleet, submission, folder) for submission in submissions]
+        submissions = _with_quality(fleet, submissions, folder)
     deployed = [submission for submission in submissions if submission.status == Status.DEPLOYED]
     display = [*trained.display, overview.submissions_table(submissions), *overview.reasons(submissions)]
     display += _how_to_query(fleet, deployed[0], lasting) if deployed else []
@@ -87,15 +90,14 @@ def _submit(
             raise
 
 
-def _with_quality(fleet: Fleet, submission: Submission, run: RunFolder) -> Submission:
-    """Scores the very folder that is served, on the rows that scored the trained model."""
-    if submission.status in (Status.DEPLOYED, Status.INACTIVE):
-        with fleet.stage(submission.id, "evaluate"):
-            fetch = functools.partial(fleet.artifacts.fetch, submission.id, str(submission.artifact_hash))
-            fleet.registry.update(
-                submission.id, figures={"quality": trainer.score(run, fetch, submission.settings.engine)}
-            )
-    return fleet.registry.get(submission.id)
+def _with_quality(fleet: Fleet, submissions: list[Submission], run: RunFolder) -> list[Submission]:
+    """Scores the very folders that are served, on the rows that scored the trained model."""
+    stored = [s for s in submissions if s.status in (Status.DEPLOYED, Status.INACTIVE)]
+    log.info("Scoring each precision.")
+    folders = [functools.partial(fleet.artifacts.fetch, s.id, str(s.artifact_hash)) for s in stored]
+    for submission, figures in zip(stored, trainer.score(run, folders, submissions[0].settings.engine), strict=True):
+        fleet.registry.update(submission.id, figures={"quality": figures})
+    return [fleet.registry.get(submission.id) for submission in submissions]
 
 
 def _how_to_query(fleet: Fleet, submission: Submission, is_up: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""Commands on one model, in this process and with no cluster: `eval`, `quantize` and `bench`."""
+"""Commands on one model, in this process and with no cluster: `eval`, `quantize`, `export` and `bench`."""
 
 import json
 import tempfile
@@ -73,16 +73,23 @@ def quantize(model: str, out: str, settings: Settings) -> Result:
     return Result({"model": str(folder), "fidelity": fidelity, "size_bytes": size}, display)
 
 
+def export(model: str, out: str, settings: Settings) -> Result:
+    machine.claim(settings.engine.threads)
+    check_free(folder := Path(out).expanduser().absolute())
+    _export(model, settings).to_bf16(folder)
+    return Result({"model": str(folder)}, [f"The model is in {folder}."])
+
+
 def bench(model: str, settings: Settings) -> Result:
     if config := compare.bare_config(model):
         report = compare.compare_random(config, settings.engine)
     else:
         machine.claim(settings.engine.threads)
-        export = _export(model, settings)
+        exporter = _export(model, settings)
         with tempfile.TemporaryDirectory() as scratch:
-            export.to_bf16(bf16 := Path(scratch) / "bf16")
+            exporter.to_bf16(bf16 := Path(scratch) / "bf16")
             # The gate is for what goes into service. Here a poor agreement is a result.
-            export.to_fp4(
+            exporter.to_fp4(
                 fp4 := Path(scratch) / "fp4", replace(settings.quant, min_agreement=0, max_kl=float("inf"))
             )
             report = compare.compare_folders({"bf16": bf16, "fp4": fp4}, settings.engine)

@@ -38,7 +38,7 @@ class DataSettings:
 @dataclass
 class TrainSettings:
     steps: int | None = setting(None, "Optimizer steps. Unset: as many as `train.epochs` takes.", 1)
-    epochs: float = setting(3.0, "Passes over the rows, if `train.steps` is unset.", 1e-3)
+    epochs: float = setting(2.0, "Passes over the rows, if `train.steps` is unset.", 1e-3)
     batch_size: int = setting(32, "Rows in a step, over all workers.", 1)
     micro_batch_size: int | None = setting(None, "Most rows in one forward pass; gradients accumulate.", 1)
     lr: float = setting(1.5e-3, "Peak learning rate of the adapter.", 0)
@@ -106,7 +106,7 @@ class ServeSettings:
 
 @dataclass
 class StressSettings:
-    rate: float = setting(3.0, "Scheduled requests a second.", 0.01, 10_000)
+    rate: float = setting(4.0, "Scheduled requests a second.", 0.01, 10_000)
     requests: int = setting(60, "Requests measured in the first round.", 1, 100_000)
     warmup: int = setting(5, "Requests sent first and not measured.", 0, 10_000)
     max_requests: int = setting(600, "An inconclusive check gathers more, up to this many.", 1, 100_000)

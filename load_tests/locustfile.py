@@ -37,7 +37,7 @@ def add_options(parser: Any) -> None:
         "--model", default="jev-latest", help="Names or ids, separated by commas, asked in turn"
     )
     parser.add_argument("--kind", default="decision", choices=list(TRAFFIC), help="The kind of those models")
-    parser.add_argument("--rate", type=float, default=3.0, help="Requests a second, for each user and model")
+    parser.add_argument("--rate", type=float, default=4.0, help="Requests a second, for each user and model")
     parser.add_argument("--requests", type=int, default=0, help="Stop after so many for each user and model")
     parser.add_argument("--warmup", type=int, default=5, help="Requests sent first and not measured")
     parser.add_argument(

@@ -17,7 +17,7 @@ from modeling.backbone import Backbone
 from modeling.fidelity import Fidelity, compare, harm_by_block
 from modeling.kinds import KINDS, Model, batches, distributions, load_model, uncached
 from modeling.manifest import FILE, Manifest
-from modeling.network import Network, default_device, empty_model, load_tokenizer, load_weights, place
+from modeling.network import Network, default_device, empty_model, load_weights, place
 from modeling.reload import record_examples
 from modeling.samples import Samples
 from modeling.source import ADAPTER_CONFIG, Source, stored_source
@@ -71,7 +71,7 @@ class Export:
         self._write_rest(stock, folder)
 
     def _write_rest(self, stock: Any, folder: Path) -> None:
-        load_tokenizer(self.source).save_pretrained(folder)
+        self.source.copy_tokenizer(folder)
         network = Network(stock, Backbone(stock.get_decoder(), torch.device("cpu"), share_prefixes=False))
         KINDS[self.kind](network, self.source, uncached()).save_head(folder)
         self.samples.write(folder)

@@ -9,6 +9,7 @@ import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers.decision.modeling_utils import DecisionMixin
 
 from conf.errors import InputError
 from conf.schema import EngineSettings
@@ -50,6 +51,8 @@ def load_config(source: Source) -> Any:
         raise InputError(f"{source.weights}/config.json does not load: {_first_line(error)}") from None
     if config.model_type != "jev" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{source.base} is a {config.model_type} model: name a causal language model.")
+    # A config can name kernels on the hub, which transformers would fetch and run.
+    config._attn_implementation = config._experts_implementation = None
     return config
 
 
@@ -70,15 +73,12 @@ def load_weights(source: Source) -> Any:
             model = empty_model(config)
             checkpoint.read_into(model, source.weights)
         else:
-            loader = (
-                transformers.JevForDecision
-                if config.model_type == "jev"
-                else transformers.AutoModelForCausalLM
-            )
-            model, info = loader.from_pretrained(
-                source.weights, dtype="auto", use_safetensors=True, output_loading_info=True
-            )
-            if missing := sorted(info["missing_keys"]):
+            loader = transformers.AutoModelForCausalLM
+            if config.model_type == "jev":  # past its mixin, which cannot return the loading info
+                loader = super(DecisionMixin, transformers.JevForDecision)
+            options = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False}
+            model, info = loader.from_pretrained(source.weights, config=config, output_loading_info=True, **options)
+            if missing := sorted(set(info["missing_keys"]) - {"proj.bias"}):  # a head without one gets zeros
                 raise InputError(f"{source.base} lacks {len(missing)} tensors, such as {missing[0]}.")
     except (SafetensorError, OSError) as error:
         raise InputError(f"The weights in {source.weights} do not load: {_first_line(error)}") from None

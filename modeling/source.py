@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from modeling.manifest import Manifest, read_manifest, sha256
 ADAPTER_CONFIG = "adapter_config.json"
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WANTED = ["*.json", "*.jsonl", "*.jinja", "*.txt", "*.model", "*.safetensors"]  # never code or pickles
+_TOKENIZER = "tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"
 _UNWANTED = ["*/*", "consolidated*"]
 
 
@@ -34,6 +36,11 @@ class Source:
     def holding(self, file: str) -> Path:
         """The folder to read `file` from."""
         return self.folder if (self.folder / file).exists() else self.weights
+
+    def copy_tokenizer(self, to: Path) -> None:
+        for pattern in _TOKENIZER:
+            for path in self.holding("tokenizer_config.json").glob(pattern):
+                shutil.copyfile(path, to / path.name)
 
 
 def stored_source(folder: Path) -> Source:

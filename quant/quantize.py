@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from conf.errors import InputError
 from conf.schema import EngineSettings
 from quant import rounding
+from quant.cpu.linear import CpuBF16Linear
 from quant.layers import blocks, linears, matrix, sibling_groups
 from quant.nvfp4 import BLOCK, FP4Weight, round_to_nearest
 from quant.swap import to_kernels
@@ -123,10 +124,8 @@ def _advance(
 
     def watch(name: str) -> Callable[..., None]:
         def hook(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            x = inputs[0].flatten(0, -2)
-            if name not in hessians:
-                hessians[name] = x.new_zeros(x.shape[1], x.shape[1])
-            hessians[name].addmm_(x.T, x)
+            gram = _gram(inputs[0].flatten(0, -2))
+            hessians[name] = hessians[name].add_(gram) if name in hessians else gram
 
         return hook
 
@@ -135,3 +134,11 @@ def _advance(
     for index, call in enumerate(calls):
         states[index] = block(states[index].float(), *call.args, **call.kwargs)
     return hessians
+
+
+def _gram(x: Tensor) -> Tensor:
+    """X.T @ X. On a CPU our own kernel does it, from X rounded to BF16, several times as fast as torch."""
+    if x.device.type != "cpu":
+        return x.T @ x
+    columns = nn.functional.pad(x.bfloat16(), (0, 0, 0, -len(x) % BLOCK)).T.contiguous()
+    return CpuBF16Linear(columns, None, bf16_inputs=True)(columns)

@@ -122,7 +122,9 @@ def test_a_trained_readout_model_gives_our_probabilities_in_stock_transformers(s
     source = open_source(tmp_path / "run/model")
     Export(source, "decision", read_samples(source.folder, "decision")).to_bf16(tmp_path / "merged")
     for folder in (source.folder, tmp_path / "merged"):
-        stock = transformers.pipeline("decision", model=str(folder), dtype=torch.float32)
+        # For an adapter, transformers would look for the temperature in the base's folder.
+        config = {"decision_config": str(folder)} if folder == source.folder else {}
+        stock = transformers.pipeline("decision", model=str(folder), dtype=torch.float32, **config)
         assert numbers(ask(load(folder), REQUEST)[0]) == pytest.approx(numbers(stock(REQUEST)), abs=1e-4)
     assert stock.decision_config.temperature["choice"] != 1
 

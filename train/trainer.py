@@ -112,17 +112,17 @@ def _work(config: dict[str, Any]) -> None:
         run.write(files.ERROR, {"message": f"A worker ran out of memory: try {mends}.", "bad_input": False})
 
 
-def score(run: RunFolder, fetch: Callable[[], Path], engine: EngineSettings) -> dict[str, float]:
-    """The run's final figures again, for an export of its model. `fetch` gives that folder on any node."""
+def score(run: RunFolder, exports: list[Callable[[], Path]], engine: EngineSettings) -> list[dict[str, float]]:
+    """The run's final figures again, for exports of its model. Each callable gives its folder on any node."""
 
-    def work() -> dict[str, float]:
+    def work(fetch: Callable[[], Path]) -> dict[str, float]:
         plan = Plan.from_json(run.read(files.PLAN))
         model = load_model(stored_source(fetch()), RECIPES[plan.settings.recipe].kind, engine)
         with run.local(files.DATA) as data:
             rows = plan.splits(data)
             return quality.metrics(predict(model, rows.get("test") or rows["validation"]))
 
-    return _in_fresh_process(work)
+    return _in_fresh_process(lambda: [work(fetch) for fetch in exports])
 
 
 def _reload(run: RunFolder, activations: str) -> float:

@@ -125,7 +125,7 @@ def _table(file: DataFile, text: TextIO, columns: Collection[str]) -> Iterator[R
         line = reader.line_num + 1
         for cells in reader:
             record = Record(
-                file.name, line, {key: cell for key, cell in zip(header, cells, strict=False) if key}
+                file.name, line, {key: cell for key, cell in itertools.zip_longest(header, cells) if key}
             )
             line = reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):

@@ -11,7 +11,6 @@ from torch import Tensor
 from conf.schema import Settings
 from modeling.decision.model import DecisionModel, Encoder
 from modeling.kinds import uncached
-from modeling.network import load_tokenizer
 from modeling.source import Source
 from train import lora, quality
 from train.data.decisions import DecisionReader
@@ -84,4 +83,4 @@ class DecisionRecipe(Recipe):
     def save(self, folder: Path) -> None:
         self._lora.save(folder)
         self.model.save_head(folder)
-        load_tokenizer(self._base).save_pretrained(folder)
+        self._base.copy_tokenizer(folder)
