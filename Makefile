@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test quick lint
+.PHONY: install run test quick drills lint
 
 install: .venv/installed
 
@@ -14,10 +14,13 @@ run: install
 	$(BIN)/seatrial run
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not drill'
 
 quick: install
 	$(BIN)/pytest -m 'not slow'
+
+drills: install
+	$(BIN)/pytest -m drill
 
 lint: install
 	$(BIN)/ruff check .

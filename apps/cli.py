@@ -23,9 +23,7 @@ app = typer.Typer(
 )
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
-RecipeAndOverrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", show_default=False)
-]
+RecipeAndOverrides = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", show_default=False)]
 
 
 def _settings(arguments: list[str] | None, recipe: str | None = None) -> Any:

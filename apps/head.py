@@ -57,9 +57,7 @@ def main(state_file: Path, leash: bool) -> None:
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ |= {MARK: scratch, "HOME": str(_stand_in_home(Path(scratch) / "home"))}
     if leash:
-        threading.Thread(
-            target=lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM)), daemon=True
-        ).start()
+        threading.Thread(target=lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM)), daemon=True).start()
 
     def end(*_: object) -> None:
         family = psutil.Process().children(recursive=True)

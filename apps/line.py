@@ -56,9 +56,7 @@ def submit(model: str, settings: Settings) -> Result:
     if settings.precision == "both":
         raise InputError("precision=both is not valid here: submit bf16 and fp4 one after the other.")
     serving.check_address(settings)
-    settings.name = (
-        settings.name or re.sub(r"[^A-Za-z0-9]+", "-", Path(model).name).strip("-")[:63] or "model"
-    )
+    settings.name = settings.name or re.sub(r"[^A-Za-z0-9]+", "-", Path(model).name).strip("-")[:63] or "model"
     precision, inputs = settings.precision or "bf16", None
     if "://" not in model:  # a remote folder is only opened on the cluster
         source = open_source(model, settings.model.revision)
@@ -82,7 +80,7 @@ def _submit(
             held.enter_context(fleet.holding(id))
             fleet.registry.set_entry(pipeline.inputs_key(id), inputs)
         try:
-            return [pipeline.finish(fleet, id) for id in ids]
+            return [pipeline.finish(fleet, id, is_command=True) for id in ids]
         except KeyboardInterrupt:
             for id in ids:
                 if fleet.registry.move(id, Status.FAILED, "Its command was interrupted."):

@@ -23,9 +23,7 @@ from train import evaluate as evaluator
 def _reports(settings: Settings, command: str) -> Path:
     if "://" in (settings.out or ""):
         raise InputError(f"out={settings.out} is not valid: `{command}` writes to a local folder.")
-    folder = Path(
-        settings.out or home() / "reports" / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
-    ).expanduser()
+    folder = Path(settings.out or home() / "reports" / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}").expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     return folder.absolute()
 
@@ -43,13 +41,9 @@ def evaluate(model: str, settings: Settings) -> Result:
     folder = _reports(settings, "eval")
     report["plot"] = str(plots.reliability(report["reliability"], folder / "reliability.png"))
     (folder / "eval.json").write_text(json.dumps(report, indent=1))
-    mistakes = table(
-        ["question", "truth", "answer", "count"], (list(row.values()) for row in report["confusions"])
-    )
+    mistakes = table(["question", "truth", "answer", "count"], (list(row.values()) for row in report["confusions"]))
     figures = quality_table(dict(list(report["questions"].items())[:50]) | {"(all)": report["metrics"]})
-    return Result(
-        report, [figures, "The commonest confusions:", mistakes, f"The report and plot are in {folder}."]
-    )
+    return Result(report, [figures, "The commonest confusions:", mistakes, f"The report and plot are in {folder}."])
 
 
 def quantize(model: str, out: str, settings: Settings) -> Result:
@@ -89,14 +83,10 @@ def bench(model: str, settings: Settings) -> Result:
         with tempfile.TemporaryDirectory() as scratch:
             exporter.to_bf16(bf16 := Path(scratch) / "bf16")
             # The gate is for what goes into service. Here a poor agreement is a result.
-            exporter.to_fp4(
-                fp4 := Path(scratch) / "fp4", replace(settings.quant, min_agreement=0, max_kl=float("inf"))
-            )
+            exporter.to_fp4(fp4 := Path(scratch) / "fp4", replace(settings.quant, min_agreement=0, max_kl=float("inf")))
             report = compare.compare_folders({"bf16": bf16, "fp4": fp4}, settings.engine)
     folder = _reports(settings, "bench")
     report["plot"] = str(plots.latencies(report["results"], folder / "bench.png"))
     (folder / "bench.json").write_text(json.dumps(report, indent=1))
     header, *rows = compare.rows(report)
-    return Result(
-        report, [table(header, rows), *compare.notes(report), f"The report and plot are in {folder}."]
-    )
+    return Result(report, [table(header, rows), *compare.notes(report), f"The report and plot are in {folder}."])

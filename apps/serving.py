@@ -49,12 +49,8 @@ def up(settings: Settings) -> Result:
         with cluster.connected():
             fleet = service.join(stores, settings, supervised=True)
             running, defaults = fleet.service.stored_settings, flatten(Settings())
-            if ignored := [
-                key for key, value in flatten(settings).items() if running[key] != value != defaults[key]
-            ]:
-                raise InputError(
-                    f"The service is already up, with another {ignored[0]}: run `seatrial down` first."
-                )
+            if ignored := [key for key, value in flatten(settings).items() if running[key] != value != defaults[key]]:
+                raise InputError(f"The service is already up, with another {ignored[0]}: run `seatrial down` first.")
             applications.wait_for(applications.SUPERVISOR, settings.serve.start_timeout_s)
             _wait_for_replicas(fleet, settings.serve.start_timeout_s)
         on_failure.pop_all()
@@ -66,9 +62,7 @@ def _wait_for_replicas(fleet: Fleet, timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while True:
         running = applications.running()
-        if not (
-            late := [s.id for s in fleet.registry.find([Status.DEPLOYED]) if running.get(s.id) != "RUNNING"]
-        ):
+        if not (late := [s.id for s in fleet.registry.find([Status.DEPLOYED]) if running.get(s.id) != "RUNNING"]):
             return
         if time.monotonic() > deadline:
             log.warning(f"Still starting: {', '.join(late)}.")

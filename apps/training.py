@@ -26,7 +26,7 @@ def finish(run: RunFolder) -> Result:
         "metrics": metrics,
         "reload_difference": result["reload_difference"],
     }
-    rows = {f"{metrics['split']}, before training": metrics["before"], f"{metrics['split']}, after": metrics}
+    rows = {"validation, before": metrics["before"], "validation": metrics["validation"], metrics["split"]: metrics}
     return Result(data, [quality_table(rows), f"The model is in {model}."])
 
 
@@ -34,16 +34,12 @@ def probe(settings: Settings) -> Result:
     report = prober.probe(settings, cluster.connected)
 
     def row(phase: str, step: dict[str, Any]) -> list[Any]:
-        sums = ", ".join(
-            f"{key.rpartition('_')[2]} {value:.4g}" for key, value in step.items() if "abs_sum" in key
-        )
+        sums = ", ".join(f"{key.rpartition('_')[2]} {value:.4g}" for key, value in step.items() if "abs_sum" in key)
         memory = " / ".join(str(mebibytes(value)) for key, value in step.items() if key.startswith("peak_"))
         return [phase, step["global_step"], step["tokens"], step["loss"], sums, step["seconds"], memory]
 
     steps = [row(name, step) for name, phase in report.get("phases", {}).items() for step in phase["steps"]]
-    display = [
-        table(["phase", "step", "tokens", "loss", "sum of |gradient|", "seconds", "peak memory"], steps)
-    ]
+    display = [table(["phase", "step", "tokens", "loss", "sum of |gradient|", "seconds", "peak memory"], steps)]
     verdict = f"The probe {report['status']}. Its report is {report['report']}."
     if estimate := report.get("estimate"):
         minutes = (estimate[key] / 60 for key in ("seconds", "seconds_at_most"))

@@ -66,9 +66,7 @@ def _read_recipe(recipe: str) -> dict[str, Any]:
         return _read_yaml(shipped[recipe])
     values = _read_yaml(Path(recipe)) if Path(recipe).is_file() else {"recipe": recipe}
     if (base := str(values.pop("recipe", Settings.recipe))) not in shipped:
-        raise InputError(
-            f"There is no recipe or file '{base}'; the recipes are {', '.join(sorted(shipped))}."
-        )
+        raise InputError(f"There is no recipe or file '{base}'; the recipes are {', '.join(sorted(shipped))}.")
     return _read_yaml(shipped[base]) | values
 
 
@@ -118,11 +116,7 @@ def _check(settings: Settings) -> None:
         if high is not None and value > high:
             raise InputError(f"{key}={value} is not valid: use at most {high:g}.")
     replicas = settings.serve.replicas
-    if not re.fullmatch(r"[1-9][0-9]{0,3}(-[1-9][0-9]{0,3})?", replicas) or operator.gt(
-        *settings.serve.replica_range
-    ):
-        raise InputError(
-            f"serve.replicas={replicas} is not valid: use a number from 1, or a range such as 1-4."
-        )
+    if not re.fullmatch(r"[1-9][0-9]{0,3}(-[1-9][0-9]{0,3})?", replicas) or operator.gt(*settings.serve.replica_range):
+        raise InputError(f"serve.replicas={replicas} is not valid: use a number from 1, or a range such as 1-4.")
     if settings.name is not None and not NAME.fullmatch(settings.name):
         raise InputError(f"name={settings.name} is not valid: use up to 63 letters, digits, '.', '_' or '-'.")

@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-def setting(
-    default: Any, help: str, low: float | None = None, high: float | None = None, *, of: Any = ()
-) -> Any:
+def setting(default: Any, help: str, low: float | None = None, high: float | None = None, *, of: Any = ()) -> Any:
     """A field between `low` and `high`, or one `of` a few words."""
     metadata = {"help": help, "low": low, "high": high, "of": of}
     if isinstance(default, list):
@@ -38,8 +36,8 @@ class DataSettings:
 @dataclass
 class TrainSettings:
     steps: int | None = setting(None, "Optimizer steps. Unset: as many as `train.epochs` takes.", 1)
-    epochs: float = setting(2.0, "Passes over the rows, if `train.steps` is unset.", 1e-3)
-    batch_size: int = setting(32, "Rows in a step, over all workers.", 1)
+    epochs: float | None = setting(None, "Passes over the rows. Unset: 2, or 1 over a recipe's sample.", 1e-3)
+    batch_size: int = setting(0, "Rows in a step, over all workers. 0: about 640 tokens, in 8 to 64 rows.", 0)
     micro_batch_size: int | None = setting(None, "Most rows in one forward pass; gradients accumulate.", 1)
     lr: float = setting(1.5e-3, "Peak learning rate of the adapter.", 0)
     head_lr: float = setting(1e-3, "Peak learning rate of the head.", 0)
@@ -53,9 +51,7 @@ class TrainSettings:
     strategy: str = setting("ddp", "`fsdp` shards the base over the workers.", of=("ddp", "fsdp"))
     schedule: str = setting("prefix", "`plain` computes every path apart.", of=("prefix", "plain"))
     rematerialize: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
-    precision: str = setting(
-        "auto", "`auto` is BF16 on a GPU and FP32 on a CPU.", of=("auto", "fp32", "bf16")
-    )
+    precision: str = setting("auto", "`auto` is BF16 on a GPU and FP32 on a CPU.", of=("auto", "fp32", "bf16"))
     checkpoint_every: int = setting(50, "Steps between checkpoints.", 1)
     max_failures: int = setting(3, "How often lost workers are replaced.", 0)
 
@@ -89,9 +85,7 @@ class ServeSettings:
     host: str = setting("127.0.0.1", "Address of the endpoint. Any but loopback needs `SEATRIAL_API_KEY`.")
     port: int = setting(8000, "Port of the endpoint.", 1, 65535)
     default_model: str | None = setting(None, "What `jev-latest` means. Unset: the name deployed last.")
-    allowed_folders: list[str] = setting(
-        [], "Where models submitted over HTTP may lie, besides `SEATRIAL_HOME/runs`."
-    )
+    allowed_folders: list[str] = setting([], "Where models submitted over HTTP may lie, besides `SEATRIAL_HOME/runs`.")
     replicas: str = setting("1", "Replicas of a submission: a number, or a range such as `1-4` to autoscale.")
     gpus: float = setting(0.25, "GPUs for a replica, if the cluster has any.", 0, 1)
     batch_tokens: int = setting(512, "Token budget of a batch. A longer request runs alone.", 1)
@@ -119,36 +113,26 @@ class SloSettings:
     p95_ms: float | None = setting(2000.0, "Limit on the 95th percentile.", 0)
     p99_ms: float | None = setting(None, "Limit on the 99th percentile.", 0)
     p50_ratio: float | None = setting(None, "Limit on the median, as a multiple of the incumbent's.", 0)
-    p95_ratio: float | None = setting(
-        None, "Limit on the 95th percentile, as a multiple of the incumbent's.", 0
-    )
+    p95_ratio: float | None = setting(None, "Limit on the 95th percentile, as a multiple of the incumbent's.", 0)
     error_rate: float = setting(0.01, "Limit on the share of requests that fail.", 0, 1)
 
 
 @dataclass
 class RolloutSettings:
-    steps: int = setting(
-        4, "Steps to full traffic beside an incumbent, each doubling the weight; 0 for none.", 0, 16
-    )
+    steps: int = setting(4, "Steps to full traffic beside an incumbent, each doubling the weight; 0 for none.", 0, 16)
     step_s: float = setting(60.0, "Length of a step.", 0.1)
-    replace: bool = setting(
-        False, "Take over from older submissions of this name and precision, and retire them."
-    )
+    replace: bool = setting(False, "Take over from older submissions of this name and precision, and retire them.")
 
 
 @dataclass
 class WatchSettings:
-    period_s: float | None = setting(
-        600.0, "Time between the checks of a deployed submission; `null` for none.", 0.1
-    )
+    period_s: float | None = setting(600.0, "Time between the checks of a deployed submission; `null` for none.", 0.1)
     duty: float = setting(0.2, "Most of the time that scheduled checks may fill, while they pass.", 0.001, 1)
     failures: int = setting(2, "Failed checks in a row that deactivate a submission.", 1)
     keep_last: bool = setting(True, "Flag the last live submission of a name, and keep it serving.")
     dry_run: bool = setting(False, "Only flag what would be deactivated, rolled back or torn down.")
     retention_s: float | None = setting(604800.0, "Time after which an inactive submission is torn down.", 0)
-    vote_alpha: float = setting(
-        0.05, "Chance that votes ever deactivate one of equally liked models.", 0, 0.5
-    )
+    vote_alpha: float = setting(0.05, "Chance that votes ever deactivate one of equally liked models.", 0, 0.5)
 
 
 @dataclass

@@ -33,19 +33,13 @@ finished_users: list[FastHttpUser] = []
 @events.init_command_line_parser.add_listener
 def add_options(parser: Any) -> None:
     tickets = Path(conf.__file__).parent / "samples" / "decision_test.jsonl"
-    parser.add_argument(
-        "--model", default="jev-latest", help="Names or ids, separated by commas, asked in turn"
-    )
+    parser.add_argument("--model", default="jev-latest", help="Names or ids, separated by commas, asked in turn")
     parser.add_argument("--kind", default="decision", choices=list(TRAFFIC), help="The kind of those models")
     parser.add_argument("--rate", type=float, default=4.0, help="Requests a second, for each user and model")
     parser.add_argument("--requests", type=int, default=0, help="Stop after so many for each user and model")
     parser.add_argument("--warmup", type=int, default=5, help="Requests sent first and not measured")
-    parser.add_argument(
-        "--request-timeout", type=float, default=30.0, help="Seconds until a request has failed"
-    )
-    parser.add_argument(
-        "--inputs", default=str(tickets), help="JSON Lines of requests", include_in_web_ui=False
-    )
+    parser.add_argument("--request-timeout", type=float, default=30.0, help="Seconds until a request has failed")
+    parser.add_argument("--inputs", default=str(tickets), help="JSON Lines of requests", include_in_web_ui=False)
     parser.add_argument("--samples", default="", help="Write every raw sample here", include_in_web_ui=False)
     parser.add_argument("--hand-in", action="store_true", help="Give the samples to the service's policy")
 
@@ -96,13 +90,13 @@ class Caller(FastHttpUser):
         try:
             with gevent.Timeout(self.options.request_timeout, TimeoutError("timed out")):
                 # Left unentered, this response reports nothing; Locust gets the scheduled time below.
-                reply = self.client.post(
-                    self.traffic.route, json=body, headers=dict(self.headers), catch_response=True
-                )
+                reply = self.client.post(self.traffic.route, json=body, headers=dict(self.headers), catch_response=True)
             if reply.status_code == 200:
                 error = self.traffic.fault(body, reply.json())
+            elif reply.status_code:
+                error = f"HTTP {reply.status_code}"
             else:
-                error = f"HTTP {reply.status_code}" if reply.status_code else f"no reply: {reply.error}"
+                raise ConnectionError(getattr(reply.error, "original", reply.error))
             model = (reply.headers or {}).get(SUBMISSION_HEADER, model)
         except (OSError, ValueError) as failure:
             error = f"no readable reply: {failure}"

@@ -27,9 +27,7 @@ class Report:
     errors: dict[str, int]  # the commonest
 
     def __str__(self) -> str:
-        figures = [
-            f"{key} {self.percentiles_ms[key]:.0f} ms" for key in ("p50", "p95", "p99") if self.percentiles_ms
-        ]
+        figures = [f"{key} {self.percentiles_ms[key]:.0f} ms" for key in ("p50", "p95", "p99") if self.percentiles_ms]
         return ", ".join([*figures, f"{self.failures} of {self.requests} requests failed"])
 
 

@@ -28,10 +28,7 @@ def run_locust(target: Target, settings: StressSettings) -> list[Sample]:
     with tempfile.TemporaryDirectory() as scratch:
         inputs, samples = Path(scratch) / "inputs.jsonl", Path(scratch) / "samples.jsonl"
         inputs.write_bytes(target.inputs)
-        longest_s = (
-            settings.requests / settings.rate
-            + (settings.warmup * len(target.models) + 1) * settings.timeout_s
-        )
+        longest_s = settings.requests / settings.rate + (settings.warmup * len(target.models) + 1) * settings.timeout_s
         options = {
             "locustfile": LOCUSTFILE,
             "host": target.url,
@@ -51,8 +48,7 @@ def run_locust(target: Target, settings: StressSettings) -> list[Sample]:
             [sys.executable, "-m", "locust", "--headless", "--only-summary"]
             + [f"--{name}={value}" for name, value in options.items()],
             cwd=scratch,  # away from any locust.conf of the user's
-            env=environment
-            | {"SEATRIAL_CHECK_SECRET": target.secret, "PYTHONPATH": str(LOCUSTFILE.parents[1])},
+            env=environment | {"SEATRIAL_CHECK_SECRET": target.secret, "PYTHONPATH": str(LOCUSTFILE.parents[1])},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -35,9 +35,7 @@ def _decision_fault(body: Body, reply: Any) -> str | None:
             if kind == "noul":
                 probabilities = [answer["noul"], 1 - answer["noul"]]
             else:
-                options = (
-                    question["criteria"] if kind == "choice" else map(str, range(len(question["criteria"])))
-                )
+                options = question["criteria"] if kind == "choice" else map(str, range(len(question["criteria"])))
                 probabilities = [answer["probabilities"][option] for option in options]
             if not (min(probabilities) >= 0 and math.isclose(sum(probabilities), 1, abs_tol=1e-3)):
                 return "an answer is not a distribution"

@@ -33,11 +33,7 @@ def create(model: Any, settings: ModelSettings) -> Any:
 def _shorten(adapted: Any) -> Any:
     """PEFT scales the update and adds it in two more passes over the output. One `addmm_` does all three."""
     for layer in adapted.modules():
-        plain = (
-            type(layer) is peft.tuners.lora.Linear
-            and not layer.lora_variant
-            and not any(layer.lora_bias.values())
-        )
+        plain = type(layer) is peft.tuners.lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
         if plain and isinstance(layer.base_layer, CpuLinear):
             layer.forward = _add_in_place.__get__(layer)
     return adapted

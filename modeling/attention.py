@@ -37,9 +37,7 @@ class TiledAttention:
             keys = np.concatenate([tree.ancestors(queries[0]), np.arange(queries[0], queries[-1] + 1)])
             self._tiles.append((queries, keys))
             start += size
-        self._gather = torch.as_tensor(
-            slots[np.concatenate([keys for _, keys in self._tiles])], device=device
-        )
+        self._gather = torch.as_tensor(slots[np.concatenate([keys for _, keys in self._tiles])], device=device)
         self._queries, self._keys = ([len(tile[side]) for tile in self._tiles] for side in (0, 1))
 
     def _mask(self, queries: np.ndarray, keys: np.ndarray, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -52,9 +50,7 @@ class TiledAttention:
         if window not in self._masks:
             self._masks[window] = [self._mask(*tile, window, q.dtype) for tile in self._tiles]
         queries = q.transpose(0, 1)[None].split(self._queries, 2)
-        keys, values = (
-            x.index_select(0, self._gather).transpose(0, 1)[None].split(self._keys, 2) for x in (k, v)
-        )
+        keys, values = (x.index_select(0, self._gather).transpose(0, 1)[None].split(self._keys, 2) for x in (k, v))
         tiles = [
             scaled_dot_product_attention(*tile, scale=scale, enable_gqa=True)[0].transpose(0, 1)
             for tile in zip(queries, keys, values, self._masks[window], strict=True)
@@ -70,6 +66,12 @@ class TreePass:
     store: Any = None  # (name, fresh values) -> the values of all slots; None without a cache
     leaves: Any = None  # for recurrent layers
 
+    def attention(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        """From the fresh tokens' own keys and values."""
+        if self.store:
+            k, v = self.store((id(layer), "k"), k), self.store((id(layer), "v"), v)
+        return self.attend(q, k, v, scale, window)
+
 
 def _tree_attention(
     module: nn.Module,
@@ -84,9 +86,7 @@ def _tree_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    if tree.store:
-        k, v = tree.store((id(module), "k"), k), tree.store((id(module), "v"), v)
-    return tree.attend(q, k, v, scaling, sliding_window)[None], None
+    return tree.attention(module, q, k, v, scaling, sliding_window)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _tree_attention)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from conf.schema import EngineSettings
 from modeling.attention import IMPLEMENTATION, Attend, TiledAttention, TreePass
+from modeling.cpu.attention import CpuAttention
+from modeling.cpu.layer import fuse_layers
 from modeling.prefix_cache import PrefixCache
 from modeling.recurrent import Leaves, run_paths_apart
 from modeling.tree import Path, Tree, pack
@@ -47,9 +49,12 @@ class Backbone(nn.Module):
         return "prefix" if self.shares_prefixes else "plain"
 
     def accelerate(self, engine: EngineSettings) -> None:
-        """Turns on what only suits inference: the prefix cache, and the GPU options."""
+        """Turns on what only suits inference: the prefix cache, the CPU's kernels and the GPU's options."""
         if not self.shares_prefixes:
             return
+        if self.device.type == "cpu" and self._head_size() % 8 == 0:
+            self._attention = CpuAttention
+            fuse_layers(self.decoder)
         if self.device.type == "cuda" and (engine.tree_kernel or engine.cuda_graphs):
             from modeling.gpu.attention import KernelAttention
             from modeling.gpu.graphs import Graphs
@@ -60,12 +65,15 @@ class Backbone(nn.Module):
         if engine.prefix_cache_mb and not (self.recurrent or self._graphs):
             self.cache = PrefixCache(engine.prefix_cache_mb << 20, self._token_bytes())
 
+    def _head_size(self) -> int:
+        config = self.decoder.config
+        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
     def _token_bytes(self) -> int:
         config = self.decoder.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         itemsize = 4 if self.device.type == "cpu" else self.decoder.dtype.itemsize
-        return (2 * config.num_hidden_layers * heads * width + config.hidden_size) * itemsize
+        return (2 * config.num_hidden_layers * heads * self._head_size() + config.hidden_size) * itemsize
 
     def forward(self, paths: Sequence[Path]) -> Hidden:
         if not self.shares_prefixes:

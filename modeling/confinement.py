@@ -13,18 +13,12 @@ _CONFIGS = "config.json", "tokenizer_config.json", "*.index.json", "seatrial.jso
 def check_path(name: str, allowed: Sequence[str]) -> None:
     """The answer is the same whether or not the path exists."""
     if "://" in name:
-        inside = ".." not in name and any(
-            name.startswith(f"{root.rstrip('/')}/") for root in allowed if "://" in root
-        )
+        inside = ".." not in name and any(name.startswith(f"{root.rstrip('/')}/") for root in allowed if "://" in root)
     else:
         path = Path(name).expanduser().resolve()
-        inside = any(
-            path.is_relative_to(Path(root).expanduser().resolve()) for root in allowed if "://" not in root
-        )
+        inside = any(path.is_relative_to(Path(root).expanduser().resolve()) for root in allowed if "://" not in root)
     if not inside:
-        raise InputError(
-            f"{name} is outside the allowed folders: the operator can add it to serve.allowed_folders."
-        )
+        raise InputError(f"{name} is outside the allowed folders: the operator can add it to serve.allowed_folders.")
 
 
 def check_references(folder: Path) -> None:
@@ -39,11 +33,5 @@ def check_references(folder: Path) -> None:
 
 
 def _strings(value: Any) -> Iterator[str]:
-    items = (
-        [*value, *value.values()]
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list)
-        else [value]
-    )
+    items = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else [value]
     return (item for item in items if isinstance(item, str))

@@ -25,9 +25,7 @@ from quant import checkpoint
 from quant.nvfp4 import FP4Weight
 from quant.quantize import dense_layers, quantize
 
-HELD_OUT = (
-    64  # most calibration samples set aside to choose a method; the gate's samples play no part in that
-)
+HELD_OUT = 64  # most calibration samples set aside to choose a method; the gate's samples play no part in that
 WORST_BLOCKS = 4
 
 
@@ -86,9 +84,7 @@ class Export:
         self._write_rest(load_weights(self.source), folder)
         return {"method": "stored"}
 
-    def _quantize(
-        self, dense: Model, dense_folder: Path, folder: Path, settings: QuantSettings
-    ) -> dict[str, Any]:
+    def _quantize(self, dense: Model, dense_folder: Path, folder: Path, settings: QuantSettings) -> dict[str, Any]:
         source, device = stored_source(dense_folder), default_device()
         methods = ["gptq", "search"] if settings.method == "auto" else [settings.method]
         count = min(HELD_OUT, len(self.samples.calibration) // 5) if methods[1:] else 0
@@ -100,18 +96,14 @@ class Export:
         model = KINDS[self.kind](Network(stock, Backbone(stock.get_decoder(), device)), source, uncached())
 
         def calibrate() -> None:
-            for batch in batches(
-                model, self.samples.calibration[count:], min(2048, settings.calibration_tokens)
-            ):
+            for batch in batches(model, self.samples.calibration[count:], min(2048, settings.calibration_tokens)):
                 model.distributions(batch)
                 if model.network.backbone.tokens_computed >= settings.calibration_tokens:
                     break
 
         candidates = quantize(stock, calibrate, methods, list(left_dense), device)
         if not candidates[methods[0]]:
-            raise InputError(
-                f"No layer of {self.source.base} can be quantised: {next(iter(left_dense.values()))}."
-            )
+            raise InputError(f"No layer of {self.source.base} can be quantised: {next(iter(left_dense.values()))}.")
 
         def write(weights: dict[str, FP4Weight], to: Path) -> Path:
             checkpoint.write(pristine := load_weights(source), weights, to)
@@ -120,11 +112,7 @@ class Export:
 
         written = {name: write(weights, folder.parent / name) for name, weights in candidates.items()}
         reference = distributions(dense, held_out) if methods[1:] else []
-        kl = {
-            m: compare(reference, distributions(self._load(written[m]), held_out)).kl
-            for m in methods
-            if reference
-        }
+        kl = {m: compare(reference, distributions(self._load(written[m]), held_out)).kl for m in methods if reference}
         method = min(methods, key=lambda name: kl.get(name, 0))
         written[method].replace(folder)
         tokens = model.network.backbone.tokens_computed

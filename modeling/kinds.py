@@ -41,23 +41,17 @@ _MARKERS = {"decision": ("decision.json", "decision_config.json", "readout.safet
 
 
 def kind_of(source: Source, stated: str | None, default: str | None = None) -> str:
-    marked = (
-        kind for kind, files in _MARKERS.items() if any((source.folder / file).exists() for file in files)
-    )
+    marked = (kind for kind, files in _MARKERS.items() if any((source.folder / file).exists() for file in files))
     found = source.manifest.kind if source.manifest else next(marked, None)
     if stated and found and stated != found:
         raise InputError(f"kind={stated} is not valid: {source.folder} holds a {found} model.")
     if (kind := stated or found or default) not in KINDS:
-        problem = (
-            f"kind={kind} is not valid" if kind else f"{source.base} does not say what kind of model it is"
-        )
+        problem = f"kind={kind} is not valid" if kind else f"{source.base} does not say what kind of model it is"
         raise InputError(f"{problem}: set kind to one of {', '.join(KINDS)}.")
     return str(kind)
 
 
-def load_model(
-    source: Source, kind: str, engine: EngineSettings, device: torch.device | None = None
-) -> Model:
+def load_model(source: Source, kind: str, engine: EngineSettings, device: torch.device | None = None) -> Model:
     return KINDS[kind](load_network(source, device or default_device(), engine), source, engine)
 
 

@@ -56,7 +56,5 @@ def describe(device: torch.device) -> str:
 
 def versions() -> dict[str, str]:
     wanted = {"seatrial", "torch", "transformers", "peft", "triton", "llvmlite", "ray"}
-    found = {
-        name: metadata.version(name) for name in sorted(wanted) if any(metadata.distributions(name=name))
-    }
+    found = {name: metadata.version(name) for name in sorted(wanted) if any(metadata.distributions(name=name))}
     return {"python": platform.python_version()} | found

@@ -85,13 +85,9 @@ def load_weights(source: Source) -> Any:
     return model.requires_grad_(False).eval()
 
 
-def place(
-    decoder: Any, device: torch.device, engine: EngineSettings, fuse: bool, skip_blocks: bool = False
-) -> None:
+def place(decoder: Any, device: torch.device, engine: EngineSettings, fuse: bool, skip_blocks: bool = False) -> None:
     """Moves `decoder` to `device`. On a CPU it then computes in FP32, over weights that stay packed."""
-    skipped = (
-        {part for block in blocks(decoder).values() for part in block.modules()} if skip_blocks else set()
-    )
+    skipped = {part for block in blocks(decoder).values() for part in block.modules()} if skip_blocks else set()
     if not skip_blocks:
         for block in blocks(decoder).values():
             to_kernels(block, device, engine, fuse=fuse)

@@ -47,7 +47,8 @@ class PrefixCache:
     def store(self, name: Hashable, slots: Tensor, values: Tensor) -> Tensor:
         """Writes `values` [tokens, ...] to their slots in the pool `name`, and returns the whole pool."""
         if name not in self._pools:
-            self._pools[name] = values.new_empty(self.capacity, *values.shape[1:])
+            # Zeros, so that the pages are faulted in now and not in the middle of later requests.
+            self._pools[name] = values.new_zeros(self.capacity, *values.shape[1:])
         return self._pools[name].index_copy_(0, slots, values)
 
     def pool(self, name: Hashable) -> Tensor:

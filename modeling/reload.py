@@ -28,12 +28,8 @@ def check_reload(folder: Path, activations: str) -> float:
     stored = source.manifest.examples
     model = load_model(source, source.manifest.kind, uncached(activations))
     fresh = record_examples(model, [example["input"] for example in stored])
-    before, after = (
-        torch.tensor([p for e in side for row in e["output"] for p in row]) for side in (stored, fresh)
-    )
+    before, after = (torch.tensor([p for e in side for row in e["output"] for p in row]) for side in (stored, fresh))
     difference = (before - after).abs().max().item()
     if not difference <= TOLERANCE:
-        raise CheckError(
-            f"Reloaded, {folder} gives probabilities {difference:.2g} off; the limit is {TOLERANCE:g}."
-        )
+        raise CheckError(f"Reloaded, {folder} gives probabilities {difference:.2g} off; the limit is {TOLERANCE:g}.")
     return difference

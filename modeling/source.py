@@ -48,9 +48,7 @@ def stored_source(folder: Path) -> Source:
     return Source(folder, folder, str(folder), "", read_manifest(folder))
 
 
-def open_source(
-    name: str | Path, revision: str | None = None, allowed: Sequence[str] | None = None
-) -> Source:
+def open_source(name: str | Path, revision: str | None = None, allowed: Sequence[str] | None = None) -> Source:
     """Downloads what is missing and checks every recorded hash. `allowed` confines it to those folders."""
     try:
         source = _open(str(name), revision, allowed)
@@ -60,16 +58,12 @@ def open_source(
             raise InputError(f"{name} is not a model: it has neither config.json nor {ADAPTER_CONFIG}.")
         config = json.loads((source.folder / ADAPTER_CONFIG).read_bytes())
         named = config.get("base_model_name_or_path"), config.get("revision")
-        base_name, revision = (
-            (source.manifest.base, source.manifest.base_revision) if source.manifest else named
-        )
+        base_name, revision = (source.manifest.base, source.manifest.base_revision) if source.manifest else named
         if not base_name:
             raise InputError(f"{name} names no base: set base_model_name_or_path in {ADAPTER_CONFIG}.")
         base = _open(base_name, revision, allowed)
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"A JSON file of {name} is damaged ({error}): restore it from a good copy."
-        ) from None
+        raise InputError(f"A JSON file of {name} is damaged ({error}): restore it from a good copy.") from None
     if base.adapter or not (base.folder / "config.json").exists():
         raise InputError(f"The base of {name}, {base.base}, is not a full model.")
     if source.manifest and base.base_revision != revision:
@@ -101,9 +95,7 @@ def _open(name: str, revision: str | None, allowed: Sequence[str] | None) -> Sou
 
 def _download(name: str, revision: str | None) -> Path:
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED)
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
     except Exception as error:  # the hub's errors, and those of whichever HTTP client it uses
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} is not a folder, and the hub did not give it: {cause}") from None

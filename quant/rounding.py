@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from quant.cpu import rounding as kernel
+from quant.cpu.jit import LANES
 from quant.nvfp4 import BLOCK, MAX_VALUE, FP4Weight, global_scale_for, round_scales, round_values
 
 TOP_SCALE = 256.0  # below E4M3's 448, so that the search can also go above the largest block's scale
@@ -19,8 +21,8 @@ def search(weight: Tensor, hessian: Tensor) -> FP4Weight:
     scales = []
     for start in range(0, len(columns), BLOCK):
         span = slice(start, start + BLOCK)
-        scales.append(_best_scale(columns[span], hessian[span, span]))
-        columns[span] = round_values(columns[span] / scales[-1])
+        columns[span], scale = _round(columns[span], hessian[span, span], hessian.new_zeros(BLOCK, BLOCK))
+        scales.append(scale)
     return FP4Weight.from_values(columns.T.contiguous(), torch.stack(scales, dim=1), global_scale)
 
 
@@ -28,7 +30,7 @@ def gptq(weight: Tensor, hessian: Tensor) -> FP4Weight:
     """Rounds column by column, and moves each error into the columns not yet rounded (Frantar et al. 2022)."""
     global_scale = global_scale_for(weight, TOP_SCALE)
     order = _loudest_first(hessian.diagonal())
-    columns = (weight.float() * global_scale).T[order]  # [K, N]
+    columns = (weight.float() * global_scale).T.contiguous()[order]  # [K, N]
     # With H = R @ R.T and R upper triangular, the rows of R's inverse say how an error spreads.
     root = torch.linalg.cholesky(_damped(hessian)[order][:, order].flip(0, 1)).flip(0, 1)
     spread = torch.linalg.solve_triangular(root, torch.eye(len(root), device=root.device), upper=True)
@@ -40,12 +42,9 @@ def gptq(weight: Tensor, hessian: Tensor) -> FP4Weight:
         for start in range(first, last, BLOCK):
             stop = start + BLOCK
             # What is left of a column's error once the later columns have absorbed what they can.
-            scale = _best_scale(columns[start:stop], torch.diag(pivots[start:stop] ** -2))
+            remainder = torch.diag(pivots[start:stop] ** -2)
+            values[start:stop], scale = _round(columns[start:stop], remainder, spread[start:stop, start:stop])
             scales.append(scale)
-            for k in range(start, stop):
-                values[k] = value = round_values(columns[k] / scale)
-                error = columns[k].addcmul_(value, scale, value=-1)  # the column now holds its error
-                columns[k + 1 : stop].addr_(spread[k, k + 1 : stop], error, alpha=-1)
             columns[stop:last].addmm_(spread[start:stop, stop:last].T, columns[start:stop], alpha=-1)
         columns[last:].addmm_(spread[first:last, last:].T, columns[first:last], alpha=-1)
     block_order = order[::BLOCK] // BLOCK
@@ -54,6 +53,7 @@ def gptq(weight: Tensor, hessian: Tensor) -> FP4Weight:
 
 
 def _damped(hessian: Tensor) -> Tensor:
+    hessian = hessian.float()
     mean = hessian.diagonal().mean().clamp(min=torch.finfo(torch.float32).tiny)
     return hessian / mean + DAMPING * torch.eye(len(hessian), device=hessian.device)
 
@@ -65,11 +65,24 @@ def _loudest_first(energy: Tensor) -> Tensor:
     return (within.indices[between] + BLOCK * between[:, None]).flatten()
 
 
-def _best_scale(block: Tensor, hessian: Tensor) -> Tensor:
-    """For `block` [16, N], the E4M3 scale of each of its N rows, in FP32."""
+def _round(block: Tensor, hessian: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
     plain = round_scales(block.abs().amax(0) / MAX_VALUE).to(torch.float8_e4m3fn).view(torch.uint8)
     codes = (plain + torch.tensor(STEPS, device=block.device)[:, None]).clamp_(1, 126)  # 0 is zero, 127 NaN
-    scales = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()  # [steps, N]
-    errors = round_values(block[:, None] / scales).mul_(scales).sub_(block[:, None]).flatten(1)
-    losses = (hessian @ errors).mul_(errors).sum(0).view_as(scales)
-    return scales.gather(0, losses.min(0, keepdim=True).indices)[0]
+    candidates = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
+    compiled = block.is_cpu and block.shape[1] % LANES == 0
+    return (kernel.round_block if compiled else round_block)(block, candidates, hessian, spread)
+
+
+def round_block(block: Tensor, candidates: Tensor, hessian: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds `block` [16, N] and leaves its errors in it. Returns the values, and the scale of each of the N rows.
+
+    The scale is the one of `candidates` [steps, N] whose errors `hessian` weighs least. Each column's
+    error then moves into the later ones, by that row of `spread`.
+    """
+    errors = round_values(block[:, None] / candidates).mul_(candidates).sub_(block[:, None]).flatten(1)
+    losses = (hessian @ errors).mul_(errors).sum(0).view_as(candidates)
+    scale, values = candidates.gather(0, losses.min(0, keepdim=True).indices)[0], torch.empty_like(block)
+    for k in range(BLOCK):
+        values[k] = round_values(block[k] / scale)
+        block[k + 1 :].addr_(spread[k, k + 1 :], block[k].addcmul_(values[k], scale, value=-1), alpha=-1)
+    return values, scale

@@ -67,9 +67,7 @@ def kernels_in(module: nn.Module) -> list[str]:
     """What multiplies in `module`, in words."""
     return sorted(
         {
-            layer.kernel
-            if isinstance(layer, PackedLinear)
-            else f"torch's own product in {matrix(layer).dtype}"
+            layer.kernel if isinstance(layer, PackedLinear) else f"torch's own product in {matrix(layer).dtype}"
             for layer in linears(module).values()
         }
     )

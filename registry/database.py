@@ -41,9 +41,7 @@ def connect(url: str) -> sql.Engine:
     except CommandError as error:
         raise InputError(f"The registry {address} is from a newer release ({error}): upgrade.") from None
     except sql.exc.DBAPIError as error:
-        raise InputError(
-            f"The registry {address} does not open: {str(error.orig).splitlines()[0]}."
-        ) from None
+        raise InputError(f"The registry {address} does not open: {str(error.orig).splitlines()[0]}.") from None
     return engine
 
 

@@ -22,18 +22,14 @@ class UnknownSubmissionError(InputError):
 
 
 def stored_form(settings: Settings) -> dict[str, Any]:
-    return {
-        key: value for key, value in flatten(settings).items() if key.split(".")[0] in SUBMISSION_SECTIONS
-    }
+    return {key: value for key, value in flatten(settings).items() if key.split(".")[0] in SUBMISSION_SECTIONS}
 
 
 class Registry:
     def __init__(self, url: str) -> None:
         self.engine = connect(url)
 
-    def create(
-        self, model: str, name: str, precision: str, settings: Settings, confined: bool = False
-    ) -> Submission:
+    def create(self, model: str, name: str, precision: str, settings: Settings, confined: bool = False) -> Submission:
         now, id = time.time(), f"{name}-{precision}-{secrets.token_hex(4)}"
         row = {"id": id, "name": name, "precision": precision, "kind": settings.kind, "model": model}
         row |= {"status": Status.PENDING, "reason": "Submitted."}
@@ -59,9 +55,7 @@ class Registry:
         return self._select(submissions.c.status.in_(statuses), *named, newest=newest)
 
     def _select(self, *conditions: Any, newest: int | None = None) -> list[Submission]:
-        query = (
-            submissions.select().where(*conditions).order_by(submissions.c.created_at.desc()).limit(newest)
-        )
+        query = submissions.select().where(*conditions).order_by(submissions.c.created_at.desc()).limit(newest)
         with self.engine.connect() as connection:
             rows = connection.execute(query).mappings()
             return [Submission(**{**row, "status": Status(row["status"])}) for row in rows][::-1]
@@ -74,9 +68,7 @@ class Registry:
                 values["figures"] = connection.execute(query).scalar_one() | values["figures"]
             connection.execute(submissions.update().where(submissions.c.id == id).values(**values))
 
-    def move(
-        self, id: str, status: Status, reason: str, figures: dict[str, Any] | None = None, **values: Any
-    ) -> bool:
+    def move(self, id: str, status: Status, reason: str, figures: dict[str, Any] | None = None, **values: Any) -> bool:
         """Changes the status, if the present one allows it. Of two racing callers, one gets True."""
         sources = [source for source, targets in NEXT.items() if status in targets]
         change = (
@@ -99,9 +91,7 @@ class Registry:
         mine = events.select().where(events.c.submission == id)
         checks = mine.where(events.c.type == "check").order_by(events.c.id.desc()).limit(most)
         with self.engine.connect() as connection:
-            rows = [
-                row for q in (mine.where(events.c.type != "check"), checks) for row in connection.execute(q)
-            ]
+            rows = [row for q in (mine.where(events.c.type != "check"), checks) for row in connection.execute(q)]
         return [row._asdict() for row in sorted(rows, key=lambda row: row.id)]
 
     def vote(self, key: str, name: str, winner: str | None, loser: str | None) -> None:
@@ -140,10 +130,6 @@ class Registry:
         return self.entry("secret")
 
 
-def _event(
-    id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Any = None
-) -> Any:
+def _event(id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Any = None) -> Any:
     details = {"seconds": seconds, "figures": figures or {}}
-    return events.insert().values(
-        submission=id, time=time.time(), type=type, name=name, message=message, **details
-    )
+    return events.insert().values(submission=id, time=time.time(), type=type, name=name, message=message, **details)

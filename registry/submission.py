@@ -54,7 +54,5 @@ class Submission:
     def to_json(self) -> dict[str, Any]:
         hidden = "stored_settings", "confined", "figures"
         shown = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in hidden}
-        slo = {
-            key.removeprefix("slo."): v for key, v in self.stored_settings.items() if key.startswith("slo.")
-        }
+        slo = {key.removeprefix("slo."): v for key, v in self.stored_settings.items() if key.startswith("slo.")}
         return shown | self.figures | {"slo": slo}

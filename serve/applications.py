@@ -58,9 +58,7 @@ def wait_for(name: str, timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while (app := statuses().get(name)) and app.status.value not in ("RUNNING", "DEPLOY_FAILED", "DELETING"):
         if time.monotonic() > deadline:
-            raise CheckError(
-                f"Its replicas did not start within serve.start_timeout_s={timeout_s:g}. {_cause(app)}"
-            )
+            raise CheckError(f"Its replicas did not start within serve.start_timeout_s={timeout_s:g}. {_cause(app)}")
         time.sleep(0.2)
     if not app or app.status.value != "RUNNING":
         raise CheckError(f"Its replicas did not start. {_cause(app) if app else 'It was removed meanwhile.'}")
@@ -118,12 +116,7 @@ def clear_caches(ids: Collection[str]) -> None:
     clear_cache(ids)
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
     task = ray.remote(num_cpus=0)(clear_cache)
-    ray.get(
-        [
-            task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=True)).remote(ids)
-            for n in nodes
-        ]
-    )
+    ray.get([task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=True)).remote(ids) for n in nodes])
 
 
 def failure(id: str) -> str:

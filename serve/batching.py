@@ -34,9 +34,7 @@ def pick(waiting: Sequence[Waiting], budget: int) -> list[Waiting]:
 class Batcher:
     """Runs one batch at a time on `thread`. It never waits for a batch to fill."""
 
-    def __init__(
-        self, run: Callable[[list[Any]], list[Any]], budget: int, thread: ThreadPoolExecutor
-    ) -> None:
+    def __init__(self, run: Callable[[list[Any]], list[Any]], budget: int, thread: ThreadPoolExecutor) -> None:
         self._run, self._budget, self._thread = run, budget, thread
         self._waiting: list[Waiting] = []
         self._work = asyncio.Event()
@@ -64,9 +62,7 @@ class Batcher:
 
     async def _deliver(self, batch: list[Waiting]) -> None:
         try:
-            results = await asyncio.wrap_future(
-                self._thread.submit(self._run, [request.item for request in batch])
-            )
+            results = await asyncio.wrap_future(self._thread.submit(self._run, [request.item for request in batch]))
         except Exception as error:
             if batch[1:]:  # find out whose fault it was
                 for request in batch:

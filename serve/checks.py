@@ -34,9 +34,7 @@ class Checks:
     ) -> Verdict:
         """Judges samples, and keeps each of them. Those of another model are the incumbent's."""
         verdict, figures = _assess(submission.id, samples, slo)
-        path = (
-            self._stores.home / "checks" / submission.id / f"{time.time():.0f}-{secrets.token_hex(2)}.jsonl"
-        )
+        path = self._stores.home / "checks" / submission.id / f"{time.time():.0f}-{secrets.token_hex(2)}.jsonl"
         write_samples(path, samples)
         figures |= {"origin": origin, "slo": asdict(slo), "samples": str(path), **more}
         self._registry.log(submission.id, "check", verdict.outcome, verdict.reason, figures=figures)
@@ -48,25 +46,17 @@ class Checks:
         rate, held, broke = settings.stress.rate, 0.0, float(MAX_RATE)
         rounds: list[dict[str, Any]] = []
         with lease(self._registry.engine, "stress"):
-            while (
-                len(rounds) < SWEEP_ROUNDS
-                and broke > SWEEP_PRECISION * held
-                and rate >= settings.stress.rate / 4
-            ):
+            while len(rounds) < SWEEP_ROUNDS and broke > SWEEP_PRECISION * held and rate >= settings.stress.rate / 4:
                 load = replace(
                     settings.stress,
                     rate=rate,
                     requests=max(settings.stress.requests, int(SWEEP_ROUND_S * rate)),
                 )
-                verdict, figures = _assess(
-                    submission.id, self._gather(submission, load, settings.slo), settings.slo
-                )
+                verdict, figures = _assess(submission.id, self._gather(submission, load, settings.slo), settings.slo)
                 rounds.append({"rate": rate} | figures)
                 held, broke = (rate, broke) if verdict.outcome == Outcome.PASS else (held, rate)
                 rate = min(2 * held, (held * broke) ** 0.5) if held else rate / 2
-        message = (
-            f"The SLO holds up to {held:.3g} requests a second." if held else "No rate tried holds the SLO."
-        )
+        message = f"The SLO holds up to {held:.3g} requests a second." if held else "No rate tried holds the SLO."
         figures = {"max_rate": held or None, "summary": message, "rounds": rounds}
         self._registry.log(submission.id, "stage", "sweep", message, figures=figures)
         self._registry.update(submission.id, figures={"sweep": figures})
@@ -94,6 +84,4 @@ def _assess(id: str, samples: Sequence[Sample], slo: SloSettings) -> tuple[Verdi
     incumbent = summarise(others) if others else None
     verdict = judge(report, slo, incumbent)
     figures = {"verdict": verdict.outcome, "reason": verdict.reason, **asdict(report)}
-    return verdict, figures | (
-        {"incumbent": {"id": others[0].model, **asdict(incumbent)}} if incumbent else {}
-    )
+    return verdict, figures | ({"incumbent": {"id": others[0].model, **asdict(incumbent)}} if incumbent else {})

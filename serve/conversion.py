@@ -1,4 +1,4 @@
-"""The pipeline's one heavy stage, run as a Ray task: a submitted model becomes a stored artifact."""
+"""The pipeline's one heavy stage: a submitted model becomes a stored artifact."""
 
 import contextlib
 import tempfile

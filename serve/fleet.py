@@ -82,9 +82,7 @@ class Fleet:
             rivals = incumbents(submission, self.registry.find([Status.DEPLOYED], submission.name))
             rollout = submission.settings.rollout
             ramp = min(ramp_after(rollout, 0), 0.5 if rollout.replace else 1) if rivals else 1.0
-            self.registry.move(
-                id, Status.DEPLOYED, f"Passed its stress check: {verdict.reason}.", figures, ramp=ramp
-            )
+            self.registry.move(id, Status.DEPLOYED, f"Passed its stress check: {verdict.reason}.", figures, ramp=ramp)
         else:
             word = "Failed its" if verdict.outcome == Outcome.FAIL else "Had an inconclusive"
             reason = f"{word} stress check: {verdict.reason}."
@@ -133,9 +131,7 @@ class Fleet:
             submission = self.stored(id, "redeployed")
             if submission.status == Status.DEPLOYED:
                 if stored_form(settings) != stored_form(submission.settings):
-                    raise InputError(
-                        f"{id} is deployed: deactivate it first, then redeploy it with new settings."
-                    )
+                    raise InputError(f"{id} is deployed: deactivate it first, then redeploy it with new settings.")
                 return submission
             self.registry.update(id, stored_settings=stored_form(settings))
             try:
@@ -167,9 +163,7 @@ class Fleet:
     def _count(self, id: str, verdict: Verdict) -> Submission:
         if (submission := self.registry.get(id)).status == Status.DEPLOYED:
             strikes = strikes_after(submission.strikes, verdict.outcome)
-            self.registry.update(
-                id, strikes=strikes, **({"flag": None} if submission.strikes and not strikes else {})
-            )
+            self.registry.update(id, strikes=strikes, **({"flag": None} if submission.strikes and not strikes else {}))
             if verdict.outcome == Outcome.FAIL and strikes >= self.service.settings.watch.failures:
                 reason = f"Failed {strikes} stress checks in a row: {verdict.reason}."
                 self.condemn(id, reason, submission.figures["stress"])

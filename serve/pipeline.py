@@ -26,7 +26,7 @@ def allowed_folders(fleet: Fleet) -> list[str]:
     return [str(fleet.stores.home / "runs"), *fleet.service.settings.serve.allowed_folders]
 
 
-def finish(fleet: Fleet, id: str) -> Submission:
+def finish(fleet: Fleet, id: str, is_command: bool = False) -> Submission:
     """Takes a pending submission to deployed, inactive or failed. The caller is `holding` it."""
     registry, submission = fleet.registry, fleet.registry.get(id)
     if submission.status != Status.PENDING:
@@ -37,7 +37,7 @@ def finish(fleet: Fleet, id: str) -> Submission:
         registry.update(id, attempts=submission.attempts + 1)
         if not submission.artifact_hash:
             with fleet.stage(id, "convert"):
-                registry.update(id, **_convert(fleet, submission))
+                registry.update(id, **_convert(fleet, submission, is_command))
         fleet.trial(id, "pipeline")
     except (CheckError, InputError) as error:
         registry.move(id, Status.FAILED, str(getattr(error, "cause", error)))  # Ray wraps a task's error
@@ -48,17 +48,18 @@ def finish(fleet: Fleet, id: str) -> Submission:
     return fleet.settle(id)
 
 
-def _convert(fleet: Fleet, submission: Submission) -> dict[str, Any]:
+def _convert(fleet: Fleet, submission: Submission, is_command: bool) -> dict[str, Any]:
+    allowed = allowed_folders(fleet) if submission.confined else None
+    arguments = submission, fleet.stores.artifacts_url, allowed, fleet.registry.entry(inputs_key(submission.id))
     # A fresh process, which gives its memory back. It shares a GPU with whatever runs there.
     task = ray.remote(max_calls=1, num_cpus=0, num_gpus=applications.gpu_share(0.001), max_retries=1)(_task)
     on_this_disk = Path(submission.model).is_absolute() or fleet.artifacts.is_local
     if on_this_disk and not applications.gpu_share(1):
+        if is_command:  # it has imported torch already, and will end soon
+            return _task(*arguments)
         here = ray.get_runtime_context().get_node_id()
         task = task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False))
-    allowed = allowed_folders(fleet) if submission.confined else None
-    work = task.remote(
-        submission, fleet.stores.artifacts_url, allowed, fleet.registry.entry(inputs_key(submission.id))
-    )
+    work = task.remote(*arguments)
     try:
         return ray.get(work)
     except KeyboardInterrupt:

@@ -67,11 +67,7 @@ def judge(report: Report, slo: SloSettings, incumbent: Report | None = None) -> 
             breaches.append(f"p{limit.percentile} of {measured:.1f} ms is above {limit.origin}")
     if incumbent and not breaches:
         relative = [q for q, ratio in {50: slo.p50_ratio, 95: slo.p95_ratio}.items() if ratio is not None]
-        doubts += [
-            f"p{q} needs {samples_needed(q)} requests"
-            for q in relative
-            if report.requests < samples_needed(q)
-        ]
+        doubts += [f"p{q} needs {samples_needed(q)} requests" for q in relative if report.requests < samples_needed(q)]
     outcome = Outcome.FAIL if breaches else Outcome.INCONCLUSIVE if doubts else Outcome.PASS
     return Verdict(outcome, f"{'; '.join(breaches or doubts or ['within the SLO'])} ({report})")
 

@@ -15,9 +15,7 @@ class Replica:
     async def __init__(self, submission: Submission, artifacts_url: str) -> None:  # type: ignore[misc]
         # The model lives on one thread, since OpenMP keeps a team for each thread that computes.
         self._compute, self._tokenizer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._model = await asyncio.wrap_future(
-            self._compute.submit(_load, submission, Artifacts(artifacts_url))
-        )
+        self._model = await asyncio.wrap_future(self._compute.submit(_load, submission, Artifacts(artifacts_url)))
         self._batcher = Batcher(self._model.run, submission.settings.serve.batch_tokens, self._compute)
 
     async def infer(self, body: dict[str, Any]) -> dict[str, Any] | InputError:

@@ -49,18 +49,14 @@ def join(stores: Stores, settings: Settings, supervised: bool) -> Fleet:
     if not (service := current()):
         check_address(settings.serve)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.serve.host, settings.serve.host)
-        service = Service(
-            f"http://{f'[{host}]' if ':' in host else host}:{settings.serve.port}", flatten(settings)
-        )
+        service = Service(f"http://{f'[{host}]' if ':' in host else host}:{settings.serve.port}", flatten(settings))
         serve.start(
             proxy_location="HeadOnly",
             http_options={"host": settings.serve.host, "port": settings.serve.port},
             logging_config={"enable_access_log": False},
         )
         limits = {"max_ongoing_requests": MAX_CONNECTIONS, "max_queued_requests": MAX_CONNECTIONS}
-        gateway = serve.deployment(
-            serve.ingress()(Gateway), **limits, **applications.options(resources=ON_HEAD)
-        )
+        gateway = serve.deployment(serve.ingress()(Gateway), **limits, **applications.options(resources=ON_HEAD))
         applications.launch(GATEWAY, gateway.bind(stores, service, Keys.from_environment()), "/")
     if supervised and SUPERVISOR not in applications.statuses():
         supervisor = serve.deployment(

@@ -105,9 +105,7 @@ class Supervisor:
         for old in replaced_by(submission, live) if ramp == 1 else ():
             self._fleet.deactivate(old.id, f"Replaced by {submission.id}.")
         self._registry.update(submission.id, ramp=ramp)
-        self._registry.log(
-            submission.id, "rollout", "ramp", f"Its weight is {ramp:g}.", figures={"ramp": ramp}
-        )
+        self._registry.log(submission.id, "rollout", "ramp", f"Its weight is {ramp:g}.", figures={"ramp": ramp})
 
     def _count_votes(self) -> None:
         live = {submission.id for submission in self._registry.find([Status.DEPLOYED])}

@@ -10,7 +10,11 @@ from modeling.gpu.kernels import tree_attention_kernel
 from quant.gpu.kernels import expand_kernel, fused_kernel
 from quant.gpu.linear import BLOCK_K, BLOCK_N
 
-TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "sm_120": GPUTarget("cuda", 120, 32), "gfx950": GPUTarget("hip", "gfx950", 64)}
+TARGETS = {
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_120": GPUTarget("cuda", 120, 32),
+    "gfx950": GPUTarget("hip", "gfx950", 64),
+}
 TYPES = {"packed": "*u8", "scales": "*u8", "row_scale": "*fp32", "scale": "fp32"}
 TYPES |= dict.fromkeys(["x", "out", "q", "k", "v"], "*bf16")
 TYPES |= dict.fromkeys(["fresh", "slots", "ends", "positions", "block_ends"], "*i32")

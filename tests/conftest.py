@@ -10,7 +10,8 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from conf.load import load  # noqa: E402
-from tests import tiny  # noqa: E402
+from tests import servers, tiny  # noqa: E402
+from tests.gateway import Gateway  # noqa: E402
 from train.loop import Loop  # noqa: E402
 from train.plan import Plan, prepare_run  # noqa: E402
 
@@ -54,3 +55,21 @@ def trained(start_loop, tmp_path_factory):
     settings = f"data.train={data}", "train.steps=60", "train.batch_size=16", "train.lr=5e-3", "train.head_lr=5e-3"
     start_loop(out, *settings).train({"worker": "w"})
     return out
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.postgres() as new_database:
+        yield new_database
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with servers.s3() as bucket:
+        yield bucket
+
+
+@pytest.fixture
+def gateway(trained):
+    with Gateway(trained / "model").serving() as running:
+        yield running

@@ -37,7 +37,10 @@ def test_products_and_input_gradients_match_torch(isa, bf16_inputs, n, k):
     }
     for layer, weight in layers.items():
         for rows in (1, 2, 3, 4, 5, 6, 7, 50):
-            x, grad = torch.randn(1, rows, k).bfloat16().float().requires_grad_(), torch.randn(1, rows, n).bfloat16().float()
+            x, grad = (
+                torch.randn(1, rows, k).bfloat16().float().requires_grad_(),
+                torch.randn(1, rows, n).bfloat16().float(),
+            )
             out = layer(x)
             assert relative_error(out, x @ weight.T + bias) < 1e-5
             assert relative_error(torch.autograd.grad(out, x, grad)[0], grad @ weight) < 1e-5

@@ -102,7 +102,13 @@ ONE_HOT = {"desk": {"delivery": 1.0}, "refund": {"true": 1.0}, "mood": {"2": 1.0
         {"questions": {name: question | {"label": PLAIN[name]} for name, question in QUESTIONS.items()}},
         {"gold": {name: {"probabilities": target} for name, target in ONE_HOT.items()}},
         {"labels": {"desk": {"delivery": 1}, "refund": 1, "mood": [0, 0, 1]}},
-        {"answers": {"desk": {"type": "choice", "choice": "delivery"}, "refund": {"noul": 1.0}, "mood": {"score": 2.0}}},
+        {
+            "answers": {
+                "desk": {"type": "choice", "choice": "delivery"},
+                "refund": {"noul": 1.0},
+                "mood": {"score": 2.0},
+            }
+        },
     ],
 )
 def test_every_layout_of_labels_gives_the_same_targets(tmp_path, row):
@@ -151,7 +157,9 @@ def test_rows_that_are_too_long_or_also_in_the_test_file_are_reported(base, tmp_
 def test_the_sample_test_rows_share_no_sentence_with_its_training_rows():
     def sentences(name):
         states = (json.loads(line)["state"] for line in (tiny.SAMPLES / name).read_text().splitlines())
-        return {part.strip() for state in states for part in state.translate(str.maketrans("?!", "..")).split(".")} - {""}
+        return {part.strip() for state in states for part in state.translate(str.maketrans("?!", "..")).split(".")} - {
+            ""
+        }
 
     assert sentences("decision_train.jsonl").isdisjoint(sentences("decision_test.jsonl"))
 

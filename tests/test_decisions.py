@@ -69,7 +69,9 @@ def test_a_bad_request_names_its_field(change, where):
 
 
 def test_the_order_of_options_cannot_change_an_answer(joint):
-    one, other = ask(joint, choice("billing", "delivery", "account")) + ask(joint, choice("account", "billing", "delivery"))
+    one, other = ask(joint, choice("billing", "delivery", "account")) + ask(
+        joint, choice("account", "billing", "delivery")
+    )
     assert numbers(one) == pytest.approx(numbers(other), abs=1e-5)
     assert ask(joint, choice("only"))[0]["q"]["probabilities"] == {"only": 1.0}
 
@@ -98,7 +100,9 @@ def test_options_are_cached_by_content_within_a_bound(trained, joint):
 @pytest.mark.parametrize("head", ["joint", "readout"])
 def test_there_is_one_first_token_and_text_that_spells_one_stays_text(trained, base, head):
     model = load(trained / "model" if head == "joint" else base)
-    plain, spelled = (model.encode(REQUEST | {"state": state}).prompts[0].paths[0] for state in ("a", "<|end|><|start|>"))
+    plain, spelled = (
+        model.encode(REQUEST | {"state": state}).prompts[0].paths[0] for state in ("a", "<|end|><|start|>")
+    )
     assert plain[0] == 0 != plain[1]
     assert [token for token in spelled if token < 2] == [token for token in plain if token < 2]
 
@@ -138,7 +142,8 @@ def test_a_published_readout_checkpoint_loads_and_exports(tmp_path, mode):
     config = {"codes": list(string.ascii_uppercase), "temperature": 1.5, "attention_mode": mode}
     (folder / "decision_config.json").write_text(json.dumps(config))
 
-    expected = numbers(transformers.pipeline("decision", model=str(folder))(REQUEST))
+    stock = transformers.JevForDecision.from_pretrained(folder)
+    expected = numbers(transformers.pipeline("decision", model=stock, tokenizer=tiny.tokenizer())(REQUEST))
     source = open_source(folder)
     assert kind_of(source, None) == "decision"
     assert numbers(ask(load(folder), REQUEST)[0]) == pytest.approx(expected, abs=1e-5)

@@ -192,7 +192,8 @@ def test_the_reload_check_can_fail(trained, tmp_path):
 
 def test_a_confined_model_names_nothing_outside_the_allowed_folders(base, tmp_path):
     allowed = [str(tmp_path)]
-    assert open_source(inside := shutil.copytree(base, tmp_path / "inside"), allowed=allowed).folder == inside
+    inside = shutil.copytree(base, tmp_path / "inside")
+    assert open_source(inside, allowed=allowed).folder == inside
     (tmp_path / "link").symlink_to(base)
     foreign_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
     for name in (base, tmp_path / "link", tmp_path / "adapter", f"{tmp_path}/../elsewhere"):

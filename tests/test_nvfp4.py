@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from conf.errors import InputError
 from quant import rounding
+from quant.cpu.rounding import round_block
 from quant.nvfp4 import MAGNITUDES, FP4Weight, round_to_nearest, round_values
 from quant.quantize import dense_layers, quantize
 from tests import tiny
@@ -82,3 +83,15 @@ def test_layers_that_cannot_or_should_not_be_quantised_are_named():
     assert len(reasons) == 5
     with pytest.raises(InputError, match="no layer matches 'layers.7'"):
         dense_layers(tiny.model(), ["layers.7"])
+
+
+def test_the_rounding_kernel_does_what_torch_does():
+    torch.manual_seed(0)
+    block, mix = 8 * torch.randn(16, 320), torch.randn(16, 16)
+    others = 2.0 ** torch.arange(5)[:, None].expand(5, 320) * 0.75, mix @ mix.T, 0.2 * mix
+    (values, scale), (expected, best) = (
+        round_block(ours := block.clone(), *others),
+        rounding.round_block(block, *others),
+    )
+    assert torch.equal(scale, best) and torch.equal(values, expected) and len(scale.unique()) > 1
+    torch.testing.assert_close(ours, block)

@@ -89,7 +89,9 @@ def test_how_a_batch_is_computed_does_not_change_its_gradient(start_loop, uneven
 
 
 def test_autocast_gives_nearly_the_fp32_gradient(start_loop, tmp_path):
-    error = tiny.relative_error(gradient(start_loop(tmp_path / "a", "train.precision=bf16")), gradient(start_loop(tmp_path / "b")))
+    error = tiny.relative_error(
+        gradient(start_loop(tmp_path / "a", "train.precision=bf16")), gradient(start_loop(tmp_path / "b"))
+    )
     assert 1e-4 < error < 0.05
 
 
@@ -110,7 +112,9 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(start_loop, tmp_
     start_loop(tmp_path / "broken", *settings).train(WORKER, pause_at=stop)
     start_loop(tmp_path / "broken", *settings).train({"worker": "second"})
     for name in ("adapter_model.safetensors", "joint_head.safetensors"):
-        torch.testing.assert_close(*(load_file(tmp_path / r / "model" / name) for r in ("whole", "broken")), rtol=0, atol=0)
+        torch.testing.assert_close(
+            *(load_file(tmp_path / r / "model" / name) for r in ("whole", "broken")), rtol=0, atol=0
+        )
 
 
 def test_changed_settings_or_data_are_refused_by_name(start_loop, tmp_path):
@@ -185,4 +189,7 @@ def test_each_kind_of_tampering_fails_the_audit(crashed, tamper, message):
     receipts = copy.deepcopy(crashed.read_log("receipts.jsonl"))
     tamper(receipts)
     settings = restore(crashed.read_plan()["settings"]).train
-    assert message in examine(settings, crashed.read_log("workers.jsonl"), receipts, crashed.read("result.json")).problems[0]
+    assert (
+        message
+        in examine(settings, crashed.read_log("workers.jsonl"), receipts, crashed.read("result.json")).problems[0]
+    )

@@ -28,16 +28,12 @@ def audit(run: RunFolder) -> Audit:
         raise InputError(f"{run.location} is not a run: it has no {files.PLAN}.")
     settings = restore(plan["settings"]).train
     try:
-        return examine(
-            settings, run.read_log(files.WORKERS), run.read_log(files.RECEIPTS), run.read(files.RESULT)
-        )
+        return examine(settings, run.read_log(files.WORKERS), run.read_log(files.RECEIPTS), run.read(files.RESULT))
     except InputError as error:
         return Audit([str(error)], settings.steps or 0, 0, [])
 
 
-def examine(
-    settings: TrainSettings, workers: list[Record], receipts: list[Record], result: Record | None
-) -> Audit:
+def examine(settings: TrainSettings, workers: list[Record], receipts: list[Record], result: Record | None) -> Audit:
     steps = settings.steps or 0
     if malformed := [
         *_malformed(workers, "attempt", "rank", "resumed_from"),
@@ -60,9 +56,7 @@ def _malformed(records: list[Record], *numbers: str) -> Iterator[str]:
             yield f"The record on line {line} (step {fields.get('global_step', 'unknown')}) has no {lacking[0]}."
 
 
-def _check_receipt(
-    receipt: Record, settings: TrainSettings, known: dict[tuple[int, int], Any]
-) -> Iterator[str]:
+def _check_receipt(receipt: Record, settings: TrainSettings, known: dict[tuple[int, int], Any]) -> Iterator[str]:
     step, rank = receipt["global_step"], receipt["rank"]
     if not receipt.get("worker") or receipt["worker"] != known.get((receipt["attempt"], rank)):
         yield f"Step {step}: worker {receipt.get('worker')} is not the one that started as rank {rank}."
@@ -88,9 +82,7 @@ def _check_sequence(settings: TrainSettings, starts: dict[int, int], receipts: l
     steps = settings.steps or 0
     if not starts or next(iter(starts.values())) != 0:
         yield "Step 1 is missing: no worker started from the beginning."
-    for (attempt, start), kept_until in zip(
-        starts.items(), [*list(starts.values())[1:], steps], strict=False
-    ):
+    for (attempt, start), kept_until in zip(starts.items(), [*list(starts.values())[1:], steps], strict=False):
         for step in sorted(made[attempt]):
             if not start < step <= steps:
                 yield f"Step {step} is outside attempt {attempt}, which went from step {start} towards {steps}."

@@ -61,9 +61,7 @@ def restore(run: RunFolder, state: State) -> None:
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         except SafetensorError as error:
             where = run / CHECKPOINTS / names[-1]
-            raise InputError(
-                f"{where} is damaged ({error}): delete it to resume from an earlier step."
-            ) from None
+            raise InputError(f"{where} is damaged ({error}): delete it to resume from an earlier step.") from None
     with torch.no_grad():
         for name, parameter in state.parameters.items():
             parameter.copy_(parallel.shard_like(tensors[f"parameter/{name}"], parameter))

@@ -42,11 +42,7 @@ def evaluate(source: Source, settings: Settings) -> dict[str, Any]:
 
 
 def predict(model: Model, rows: Rows) -> list[quality.Prediction]:
-    return [
-        p
-        for piece in share_out(len(rows), 1, 0, BATCH_ROWS)
-        for p in quality.predict(model, rows.read(piece))
-    ]
+    return [p for piece in share_out(len(rows), 1, 0, BATCH_ROWS) for p in quality.predict(model, rows.read(piece))]
 
 
 def sample_inputs(source: Source, settings: Settings) -> list[dict[str, Any]]:

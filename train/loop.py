@@ -49,16 +49,14 @@ class Loop:
         )
         schedules = [lambda step, group=group: group.schedule(step) for group in self.groups.values()]
         trainable = {name: p for name, p in self.recipe.named_parameters() if p.requires_grad}
-        self.state = checkpoint.State(
-            trainable, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedules)
-        )
+        self.state = checkpoint.State(trainable, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedules))
 
     def train(self, worker: dict[str, Any], pause_at: int | None = None) -> None:
         """Trains from the latest checkpoint. `worker` identifies this process in the records."""
         state, initial = self.state, self._hashes()
         checkpoint.restore(self.run, state)
         attempt = self._sign_in(worker)
-        state.before = state.before or self._metrics("test" if "test" in self.rows else "validation")
+        state.before = state.before or self._metrics("validation")
         self.recipe.train()
         while state.step < (last := pause_at or self.plan.steps):
             self._record(self.step(), attempt, worker)
@@ -76,9 +74,7 @@ class Loop:
         state.optimizer.zero_grad()
         loss, samples = self.parallel.backward(batch)
         sums = {name: _absolute_sum(group.parameters) for name, group in self.groups.items()}
-        norm = parallel.whole(
-            torch.nn.utils.clip_grad_norm_(state.parameters.values(), self.settings.max_grad_norm)
-        )
+        norm = parallel.whole(torch.nn.utils.clip_grad_norm_(state.parameters.values(), self.settings.max_grad_norm))
         if not math.isfinite(norm):
             raise CheckError(f"The gradient of step {state.step + 1} is not finite: lower the learning rate.")
         state.optimizer.step()
@@ -141,8 +137,8 @@ class Loop:
     def _finish(self, initial: dict[str, str]) -> None:
         hashes = {name: {"before": initial[name], "after": after} for name, after in self._hashes().items()}
         predictions = self.parallel.predict(self.rows["validation"])
-        fitted = self.recipe.calibrate(predictions)
-        validation = self._metrics("validation")
+        fitted, calibrated = self.recipe.calibrate(predictions)
+        validation = self.recipe.metrics(calibrated)
         metrics = (self._metrics("test") if "test" in self.rows else validation) | fitted
         metrics |= {
             "split": "test" if "test" in self.rows else "validation",

@@ -29,6 +29,7 @@ log = logging.getLogger("seatrial")
 
 SAMPLES = Path(conf.__file__).parent / "samples"
 SPLITS = "train", "validation", "test"
+STEP_TOKENS, STEP_ROWS = 640, (8, 64)  # so that a step takes about as long on any data
 # These cannot change the weights. A file's path does not matter either: the hash of its rows does.
 _FREE = "train.checkpoint_every", "train.max_failures", *(f"data.{split}" for split in SPLITS)
 
@@ -64,9 +65,7 @@ class Plan:
             for key, value in flatten(self.settings).items()
             if key.partition(".")[0] in ("recipe", "model", "data", "train") and key not in _FREE
         }
-        return values | {
-            f"data.{s}": f"rows {self.data[s].hash[:12]}" if s in self.data else None for s in SPLITS
-        }
+        return values | {f"data.{s}": f"rows {self.data[s].hash[:12]}" if s in self.data else None for s in SPLITS}
 
     def splits(self, folder: Path) -> dict[str, Rows]:
         """The training, validation and (if any) test rows of the files staged in `folder`."""
@@ -84,6 +83,7 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
     if data.train is None:
         data.train = str(SAMPLES / f"{settings.recipe}_train.jsonl")
         data.test = data.test or str(SAMPLES / f"{settings.recipe}_test.jsonl")
+        train.epochs = train.epochs or 1
     base = open_source(settings.model.base, settings.model.revision)
     intake = RECIPES[settings.recipe].intake(settings, base)
     settings.model.base, settings.model.revision, train.schedule = (
@@ -97,19 +97,16 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
     rows = plan.splits(folder)
     if not len(rows["train"]):
         raise InputError(f"{data.train} has one row, and validation needs it: add more rows.")
-    train.batch_size = min(train.batch_size, len(rows["train"]))
+    fitting = int(np.clip(round(STEP_TOKENS / rows["train"].column("tokens").mean()), *STEP_ROWS))
+    train.batch_size, train.epochs = min(train.batch_size or fitting, len(rows["train"])), train.epochs or 2
     train.steps = train.steps or math.ceil(train.epochs * len(rows["train"]) / train.batch_size)
 
     for split, found in staged.items():
         if found.too_long:
             lines = ", ".join(map(str, found.too_long_lines))
-            log.warning(
-                f"{names[split]}: left out {found.too_long} rows that are too long (first at lines {lines})."
-            )
+            log.warning(f"{names[split]}: left out {found.too_long} rows that are too long (first at lines {lines}).")
     if "test" in rows and (both := np.isin(rows["test"].column("key"), rows["train"].column("key")).sum()):
-        log.warning(
-            f"{both} rows of {data.test} are also training rows, so the test figures flatter the model."
-        )
+        log.warning(f"{both} rows of {data.test} are also training rows, so the test figures flatter the model.")
     return plan
 
 
@@ -118,9 +115,7 @@ def prepare_run(settings: Settings) -> RunFolder:
     with tempfile.TemporaryDirectory() as scratch:
         plan = make_plan(settings, Path(scratch))
         fingerprint = hashlib.sha256(json.dumps(plan.frozen()).encode()).hexdigest()[:10]
-        run = RunFolder(
-            settings.out or str(home() / "runs" / f"{settings.name or settings.recipe}-{fingerprint}")
-        )
+        run = RunFolder(settings.out or str(home() / "runs" / f"{settings.name or settings.recipe}-{fingerprint}"))
         open_run(run, plan, Path(scratch))
     return run
 
@@ -128,12 +123,8 @@ def prepare_run(settings: Settings) -> RunFolder:
 def open_run(run: RunFolder, plan: Plan, staged: Path) -> None:
     if stored := run.read_plan():
         before, now = Plan.from_json(stored).frozen(), plan.frozen()
-        if changed := [
-            f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]
-        ]:
-            raise InputError(
-                f"{run.location} holds another run ({'; '.join(changed)}): undo that, or set a new out."
-            )
+        if changed := [f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]]:
+            raise InputError(f"{run.location} holds another run ({'; '.join(changed)}): undo that, or set a new out.")
     elif (run / "").is_file() or any((run / name).exists() for name in files.CONTENTS):
         raise InputError(f"{run.location} holds files that a run would overwrite: set another out.")
     run.write(files.PLAN, plan.to_json())

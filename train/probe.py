@@ -87,9 +87,7 @@ def _probe(full: Plan, staged: Path, location: str, report: dict[str, Any]) -> N
     train(resumed)
     report["resume_difference"] = difference = _largest_difference(straight, resumed)
     if not difference <= (GPU_TOLERANCE if "peak_allocated_bytes" in phase["steps"][0] else 0):
-        raise CheckError(
-            f"{STEPS} steps straight and {STEPS - 1} + 1 on fresh workers differ by {difference:.2g}."
-        )
+        raise CheckError(f"{STEPS} steps straight and {STEPS - 1} + 1 on fresh workers differ by {difference:.2g}.")
 
     # The first step pays for start-up. An ordinary batch has fewer tokens than the longest rows.
     warm = phase["steps"][1:]
@@ -109,9 +107,7 @@ def _short_plan(full: Plan, longest: Rows, folder: Path) -> Plan:
     parts = {"train": longest, "validation": longest.select(range(min(4, len(longest))))}
     for split, rows in parts.items():
         rows.write(folder / f"{split}.arrow")
-    return Plan(
-        settings, {s: replace(full.data["train"], rows=len(rows)) for s, rows in parts.items()}, full.groups
-    )
+    return Plan(settings, {s: replace(full.data["train"], rows=len(rows)) for s, rows in parts.items()}, full.groups)
 
 
 def _largest_difference(*runs: RunFolder) -> float:

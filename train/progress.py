@@ -61,9 +61,7 @@ def following(run: RunFolder, steps: int) -> Iterator[None]:
             if not rows:
                 continue
             step, loss = recent[-1]["global_step"], recent[-1]["loss"]
-            left = timedelta(
-                seconds=round((steps - step) * statistics.fmean(row["seconds"] for row in recent))
-            )
+            left = timedelta(seconds=round((steps - step) * statistics.fmean(row["seconds"] for row in recent)))
             bar.update(task, completed=step, description=f"loss {loss:.3f}, {left} left")
             if bar.disable and (step == steps or time.monotonic() - logged > LOG_EVERY_S):
                 console.print(f"train {step}/{steps}: loss {loss:.3f}, {left} left", highlight=False)

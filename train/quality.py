@@ -3,12 +3,12 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 from modeling.decision.request import parse_questions
 from modeling.kinds import Model
@@ -33,6 +33,9 @@ class Prediction:
     @property
     def truth(self) -> str:
         return self.options[self.target.argmax()]
+
+    def at(self, temperature: float) -> "Prediction":
+        return replace(self, probabilities=softmax(np.log(self.probabilities + TINY) / temperature))
 
 
 @functools.lru_cache(maxsize=1024)

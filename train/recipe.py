@@ -58,9 +58,9 @@ class Recipe(nn.Module, ABC):
     def predict(self, rows: Sequence[Row]) -> list[Any]:
         """What `calibrate` and `metrics` need to know about `rows`."""
 
-    @abstractmethod
-    def calibrate(self, predictions: list[Any]) -> dict[str, float]:
-        """Fits whatever is fitted on validation rows after training, and returns it."""
+    def calibrate(self, predictions: list[Any]) -> tuple[dict[str, float], list[Any]]:
+        """Fits whatever is fitted on validation rows after training. Returns it, and the predictions under it."""
+        return {}, predictions
 
     @staticmethod
     @abstractmethod

@@ -54,9 +54,7 @@ def fit(run: RunFolder, pause_at: int | None = None) -> None:
     settings, resources = plan.settings.train, ray.cluster_resources()
     unit = "GPU" if resources.get("GPU") else "CPU"
     if settings.workers > resources.get(unit, 0):
-        raise InputError(
-            f"train.workers={settings.workers}, but the cluster has {resources.get(unit, 0):g} {unit}s."
-        )
+        raise InputError(f"train.workers={settings.workers}, but the cluster has {resources.get(unit, 0):g} {unit}s.")
     (run / files.ERROR).unlink(missing_ok=True)
     scratch = run / f".ray-{uuid.uuid4().hex[:8]}"  # Ray's own bookkeeping; the checkpoints are ours
     remote = None if run.is_local else pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(scratch.fs))
@@ -77,9 +75,7 @@ def fit(run: RunFolder, pause_at: int | None = None) -> None:
     except ray.train.TrainingFailedError as error:
         if not run.read(files.ERROR):
             log.error(error)
-            raise CheckError(
-                f"Training failed. The same command resumes from {run / files.CHECKPOINTS}."
-            ) from None
+            raise CheckError(f"Training failed. The same command resumes from {run / files.CHECKPOINTS}.") from None
     finally:
         for leftover in (run / "").glob(".ray-*"):
             leftover.fs.rm(leftover.path, recursive=True)
@@ -102,9 +98,7 @@ def _work(config: dict[str, Any]) -> None:
     }
     try:
         with run.local(files.DATA) as data:
-            Loop(run, Plan.from_json(stored), data, ray.train.torch.get_device()).train(
-                worker, config["pause_at"]
-            )
+            Loop(run, Plan.from_json(stored), data, ray.train.torch.get_device()).train(worker, config["pause_at"])
     except (InputError, CheckError) as error:  # a new worker would only meet the same
         run.write(files.ERROR, {"message": str(error), "bad_input": isinstance(error, InputError)})
     except torch.OutOfMemoryError:
@@ -122,7 +116,10 @@ def score(run: RunFolder, exports: list[Callable[[], Path]], engine: EngineSetti
             rows = plan.splits(data)
             return quality.metrics(predict(model, rows.get("test") or rows["validation"]))
 
-    return _in_fresh_process(lambda: [work(fetch) for fetch in exports])
+    if run.is_local and not ray.cluster_resources().get("GPU"):
+        machine.claim()
+        return list(map(work, exports))
+    return _in_fresh_process(lambda: list(map(work, exports)))
 
 
 def _reload(run: RunFolder, activations: str) -> float:
@@ -151,6 +148,4 @@ def _only_trainer(run: RunFolder) -> Iterator[None]:
         with filelock.FileLock((run / ".lock").path, timeout=0) if run.is_local else contextlib.nullcontext():
             yield
     except filelock.Timeout:
-        raise InputError(
-            f"Another command is training in {run.location}: wait for it, or set a new out."
-        ) from None
+        raise InputError(f"Another command is training in {run.location}: wait for it, or set a new out.") from None

@@ -12,7 +12,7 @@ import torch
 
 from conf.schema import EngineSettings
 from modeling import fidelity, machine
-from modeling.bench.measure import measure
+from modeling.bench.measure import MIN_SECONDS, measure
 from modeling.bench.subjects import Subject, from_config, from_folder
 
 
@@ -28,21 +28,23 @@ def compare_folders(folders: dict[str, Path], engine: EngineSettings) -> dict[st
     return _compare({name: partial(from_folder, folder, engine) for name, folder in folders.items()}, engine)
 
 
-def compare_random(config: Path, engine: EngineSettings) -> dict[str, Any]:
+def compare_random(config: Path, engine: EngineSettings, seconds: float = MIN_SECONDS) -> dict[str, Any]:
     """The third variant is the published method: eager, padded batches, and no option of ours."""
     loaders = {
         "bf16": partial(from_config, config, False, False, engine),
         "fp4": partial(from_config, config, True, False, engine),
         "fp4_padded": partial(from_config, config, True, True, EngineSettings()),
     }
-    return _compare(dict(loaders), engine) | {"weights": "random"}
+    return _compare(dict(loaders), engine, seconds) | {"weights": "random"}
 
 
-def _compare(loaders: dict[str, Callable[[torch.device], Subject]], engine: EngineSettings) -> dict[str, Any]:
+def _compare(
+    loaders: dict[str, Callable[[torch.device], Subject]], engine: EngineSettings, seconds: float = MIN_SECONDS
+) -> dict[str, Any]:
     results = {}
     for name, load in loaders.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = process.submit(measure, load, engine.threads).result()
+            results[name] = process.submit(measure, load, engine.threads, seconds).result()
     answers = {name: [*map(torch.tensor, result.pop("probabilities"))] for name, result in results.items()}
     return {
         "results": results,

@@ -19,7 +19,7 @@ BATCH_SIZES = 1, 8
 MIN_PASSES, MIN_SECONDS = 3, 6.0  # for each batch size, after one pass to warm up
 
 
-def measure(load: Callable[[torch.device], Subject], threads: int | None) -> dict[str, Any]:
+def measure(load: Callable[[torch.device], Subject], threads: int | None, least_s: float) -> dict[str, Any]:
     machine.claim(threads)
     device = default_device()
     before, started = _resident(device), time.perf_counter()
@@ -39,17 +39,17 @@ def measure(load: Callable[[torch.device], Subject], threads: int | None) -> dic
     gc.freeze()  # as a replica does
     return (
         result
-        | {"batches": {str(size): _time(subject, size) for size in BATCH_SIZES}}
+        | {"batches": {str(size): _time(subject, size, least_s) for size in BATCH_SIZES}}
         | machine.peak_memory(device)
     )
 
 
-def _time(subject: Subject, size: int) -> dict[str, Any]:
+def _time(subject: Subject, size: int, least_s: float) -> dict[str, Any]:
     batches = [subject.inputs[start : start + size] for start in range(0, len(subject.inputs), size)]
     for batch in batches:
         subject.run(batch)
     seconds: list[float] = []
-    while len(seconds) < MIN_PASSES * len(batches) or sum(seconds) < MIN_SECONDS:
+    while len(seconds) < MIN_PASSES * len(batches) or sum(seconds) < least_s:
         for batch in batches:
             started = time.perf_counter()
             subject.run(batch)
@@ -64,9 +64,7 @@ def _time(subject: Subject, size: int) -> dict[str, Any]:
 
 def _resident(device: torch.device) -> int:
     machine.release_freed_memory()
-    return (
-        torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
-    )
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
 def _bytes(modules: list[torch.nn.Module]) -> int:

@@ -80,9 +80,7 @@ class JointEncoder:
 def _option_texts(question: Question) -> list[str]:
     texts = []
     for option, description in question.criteria.items():
-        name = {"noul": NOUL_WORDS.get(option), "choice": option.replace("_", " "), "score": None}[
-            question.type
-        ]
+        name = {"noul": NOUL_WORDS.get(option), "choice": option.replace("_", " "), "score": None}[question.type]
         texts.append(": ".join(filter(None, [name, as_text(description)])))
     # Options that differ only in underscores must not become one text.
     return (

@@ -62,9 +62,7 @@ class Encoder:
 
 
 class DecisionModel(nn.Module):
-    def __init__(
-        self, network: Network, source: Source, engine: EngineSettings, head: str | None = None
-    ) -> None:
+    def __init__(self, network: Network, source: Source, engine: EngineSettings, head: str | None = None) -> None:
         super().__init__()
         self.network, self.backbone = network, network.backbone
         self.encode = Encoder(source, head)
@@ -85,17 +83,13 @@ class DecisionModel(nn.Module):
     def distributions(self, batch: Sequence[Encoded]) -> list[Tensor]:
         """For each question of each request, the probabilities of its options."""
         counts = [len(q.criteria) for encoded in batch for q in encoded.request.questions.values()]
-        return [
-            row[:count] for row, count in zip(self(batch).cpu().double().softmax(-1), counts, strict=True)
-        ]
+        return [row[:count] for row, count in zip(self(batch).cpu().double().softmax(-1), counts, strict=True)]
 
     def run(self, batch: Sequence[Encoded]) -> list[dict[str, Any]]:
         rows = iter(self.distributions(batch))
         return [
             {
-                "answers": {
-                    name: q.answer(next(rows).tolist()) for name, q in encoded.request.questions.items()
-                },
+                "answers": {name: q.answer(next(rows).tolist()) for name, q in encoded.request.questions.items()},
                 "usage": {"input_tokens": encoded.tokens, "output_tokens": 0},
             }
             for encoded in batch

@@ -37,9 +37,7 @@ def load_decision_config(source: Source, tokenizer: Any) -> Any:
     """The model's own prompt, labels and temperatures. Any chat model gets transformers' defaults."""
     folder = source.holding("decision.json")
     published = (
-        None
-        if (folder / "decision.json").exists()
-        else transformers.JevForDecision.checkpoint_config(folder)[1]
+        None if (folder / "decision.json").exists() else transformers.JevForDecision.checkpoint_config(folder)[1]
     )
     config = published or decision.DecisionConfig.from_pretrained(folder)
     if config.adapter:
@@ -56,9 +54,7 @@ def _letter_labels(tokenizer: Any) -> list[str]:
     pairs = ["".join(pair) for pair in itertools.product(string.ascii_uppercase, repeat=2)]
     ids = tokenizer(pairs, add_special_tokens=False)["input_ids"]
     single = [
-        pair
-        for pair, tokens in zip(pairs, ids, strict=True)
-        if tokens[1:] == [] and tokens != [tokenizer.unk_token_id]
+        pair for pair, tokens in zip(pairs, ids, strict=True) if tokens[1:] == [] and tokens != [tokenizer.unk_token_id]
     ]
     return [*string.ascii_uppercase, *single][:MAX_OPTIONS]
 
@@ -67,9 +63,7 @@ class ReadoutEncoder:
     def __init__(self, tokenizer: Any, config: Any, model_config: Any, max_positions: int) -> None:
         self._tokenizer, self._config, self._max_positions = tokenizer, config, max_positions
         self._offsets = model_config.offsets if model_config.model_type == "jev" else None
-        self._label_ids = functools.cache(
-            functools.partial(decision.template_utils.label_token_ids, tokenizer)
-        )
+        self._label_ids = functools.cache(functools.partial(decision.template_utils.label_token_ids, tokenizer))
         self._render({"state": "", "questions": {"": {"type": "noul"}}})  # adds its marker tokens
         # transformers builds this dictionary anew for every request, which takes longer than all the rest.
         tokenizer.get_vocab = functools.cache(tokenizer.get_vocab)
@@ -87,9 +81,7 @@ class ReadoutEncoder:
                 raise RequestError(("questions", name), f"does not suit this model: {error}") from None
             path = tuple(inputs["input_ids"][0, : inputs["marks"][-1]].tolist())
             check_length(name, len(path), self._max_positions)
-            prompts.append(
-                ReadoutPrompt(path, question.type, tuple(rows[option] for option in question.criteria))
-            )
+            prompts.append(ReadoutPrompt(path, question.type, tuple(rows[option] for option in question.criteria)))
         return prompts
 
     def _rows(self, rendered: Any) -> Sequence[int]:

@@ -70,21 +70,13 @@ class Request:
 
 
 def as_text(content: Any) -> str:
-    return (
-        content
-        if isinstance(content, str)
-        else ""
-        if content is None
-        else json.dumps(content, ensure_ascii=False)
-    )
+    return content if isinstance(content, str) else "" if content is None else json.dumps(content, ensure_ascii=False)
 
 
 def parse_request(body: dict[str, Any]) -> Request:
     if body.get("assets"):
         raise RequestError(("assets",), "cannot be read: this model takes text only")
-    return Request(
-        _content(body.get("state"), ("state",), required=True), parse_questions(body.get("questions"))
-    )
+    return Request(_content(body.get("state"), ("state",), required=True), parse_questions(body.get("questions")))
 
 
 def parse_questions(questions: Any) -> dict[str, Question]:
@@ -124,7 +116,5 @@ def _content(value: Any, at: tuple[str, ...], required: bool = False) -> Any:
 
 def check_length(question: str, tokens: int, max_positions: int) -> None:
     if tokens > (limit := min(MAX_PATH_TOKENS, max_positions)):
-        problem = (
-            f"needs {tokens:,} tokens with its state or options, and the limit is {limit:,}: shorten them"
-        )
+        problem = f"needs {tokens:,} tokens with its state or options, and the limit is {limit:,}: shorten them"
         raise TooLongError(("questions", question), problem)

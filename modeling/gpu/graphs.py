@@ -19,9 +19,7 @@ Decode = Callable[[Tensor, Tensor, TreePass], Tensor]
 def padded(tree: Tree, size: int) -> Tree:
     """`tree`, and after it single tokens that see nothing else and that nothing else sees."""
     extra = np.arange(len(tree), size)
-    tokens, positions, owners = (
-        np.pad(x, (0, len(extra))) for x in (tree.tokens, tree.positions, tree.owners)
-    )
+    tokens, positions, owners = (np.pad(x, (0, len(extra))) for x in (tree.tokens, tree.positions, tree.owners))
     return Tree(tokens, positions, np.concatenate([tree.ends, extra + 1]), owners, tree.rows)
 
 

@@ -31,9 +31,7 @@ def tree_attention_kernel(
             source = (slot[:, None] * KV_HEADS + head // (HEADS // KV_HEADS)) * DIM + dims
             key = tl.load(k + source, known[:, None] & (dims < DIM), 0.0)
             value = tl.load(v + source, known[:, None] & (dims < DIM), 0.0)
-            visible = (keys[None, :] <= tokens[:, None]) & (
-                tokens[:, None] < tl.load(ends + keys, known, 0)[None, :]
-            )
+            visible = (keys[None, :] <= tokens[:, None]) & (tokens[:, None] < tl.load(ends + keys, known, 0)[None, :])
             visible &= tl.load(positions + keys, known, 0)[None, :] > oldest[:, None]
             scores = tl.where(visible, tl.dot(query, tl.trans(key)) * scale, -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))

@@ -14,13 +14,12 @@ exact in BF16, and the global scale is applied to the FP32 sum, so the weights l
 """
 
 import functools
-import struct
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from quant.cpu.jit import BYTES, F32, FLOATS, I32, I64, INTS, LANES, Builder, Isa, Kernel
+from quant.cpu.jit import BYTES, F32, FLOATS, I32, I64, INTS, LANES, Builder, Isa, Kernel, float_bits
 from quant.nvfp4 import BLOCK, MAGNITUDES, VALUES
 
 TILE_ROWS = 6
@@ -59,15 +58,9 @@ class _Gemm(Builder):
         tiles = self.sdiv(self.add(self.rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
         work = self.mul(tiles, self.sdiv(self.strips, I64(self.width)))
         first, last = (self.sdiv(self.mul(work, self.add(self.part, I64(i))), self.parts) for i in (0, 1))
-        with self.loop(
-            self.sdiv(first, tiles), self.sdiv(self.add(last, self.sub(tiles, I64(1))), tiles)
-        ) as p:
-            start, stop = (
-                self.mul(self.sub(end, self.mul(p, tiles)), I64(TILE_ROWS)) for end in (first, last)
-            )
-            self.panel(
-                self.mul(p, I64(self.width)), self.greatest(start, I64(0)), self.least(stop, self.rows)
-            )
+        with self.loop(self.sdiv(first, tiles), self.sdiv(self.add(last, self.sub(tiles, I64(1))), tiles)) as p:
+            start, stop = (self.mul(self.sub(end, self.mul(p, tiles)), I64(TILE_ROWS)) for end in (first, last))
+            self.panel(self.mul(p, I64(self.width)), self.greatest(start, I64(0)), self.least(stop, self.rows))
 
     def panel(self, strip: Any, first_row: Any, last_row: Any) -> None:
         with self.loop(I64(0), self.blocks, CHUNK_BLOCKS) as start:
@@ -169,20 +162,16 @@ class _Gemm(Builder):
             # The look-up has eight entries. XOR with the shifted code sets the sign; the table
             # cancels the three other bits that come with it.
             half = ir.VectorType(I32, 8)
-            table = half([_bits(value) ^ code << 28 for code, value in enumerate(MAGNITUDES)])
+            table = half([float_bits(value) ^ code << 28 for code, value in enumerate(MAGNITUDES)])
             halves = (self.shuffle_vector(codes, codes, half(list(range(i, i + 8)))) for i in (0, 8))
             low, high = (self.intrinsic("llvm.x86.avx2.permd", half, table, part) for part in halves)
             bits = self.shuffle_vector(low, high, INTS(list(range(LANES))))
             return self.bitcast(self.xor(bits, self.shl(codes, INTS(28))), FLOATS)
         size = self.and_(codes, INTS(7))
         normal = self.add(self.shl(size, INTS(22)), INTS(126 << 23))
-        small = self.and_(self.neg(size), INTS(_bits(0.5)))
+        small = self.and_(self.neg(size), INTS(float_bits(0.5)))
         bits = self.select(self.icmp_signed("<", size, INTS(2)), small, normal)
         return self.bitcast(self.or_(bits, self.shl(self.and_(codes, INTS(8)), INTS(28))), FLOATS)
-
-
-def _bits(value: float) -> int:
-    return struct.unpack("i", struct.pack("f", value))[0]
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import math
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -31,6 +33,10 @@ def supported_isas() -> tuple[Isa, ...]:
     """The instruction sets that this processor runs, best first."""
     host = binding.get_host_cpu_features()
     return tuple(isa for isa, needs in _FEATURES.items() if all(host.get(need) for need in needs))
+
+
+def float_bits(value: float) -> int:
+    return struct.unpack("i", struct.pack("f", value))[0]
 
 
 class Builder(ir.IRBuilder):
@@ -81,9 +87,7 @@ class Builder(ir.IRBuilder):
 
     def intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.call(
-            self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments
-        )
+        return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         return self.intrinsic("llvm.fmuladd.v16f32", FLOATS, a, b, c)
@@ -101,19 +105,40 @@ class Builder(ir.IRBuilder):
         self.store(value, room)
         return room
 
+    def real(self, name: str) -> Any:
+        """An argument that was passed as `float_bits`."""
+        return self.bitcast(self.trunc(self.arguments[name], I32), F32)
+
+    def exp(self, x: Any) -> Any:
+        """2**n times a Taylor series of what remains. Zero below -80, so that nothing becomes subnormal."""
+        shifter = FLOATS(1.5 * 2**23)  # adding it rounds to an integer, which lands in the lowest bits
+        shifted = self.fma(x, FLOATS(math.log2(math.e)), shifter)
+        n = self.fsub(shifted, shifter)
+        rest = self.fma(n, FLOATS(355 / 512 - math.log(2)), self.fma(n, FLOATS(-355 / 512), x))
+        series = FLOATS(1 / math.factorial(6))
+        for power in reversed(range(6)):
+            series = self.fma(series, rest, FLOATS(1 / math.factorial(power)))
+        bits = self.add(self.bitcast(series, INTS), self.shl(self.bitcast(shifted, INTS), INTS(23)))
+        result = self.select(self.fcmp_ordered(">", x, FLOATS(88.0)), FLOATS(math.inf), self.bitcast(bits, FLOATS))
+        return self.select(self.fcmp_ordered("<", x, FLOATS(-80.0)), FLOATS(0.0), result)
+
     @contextmanager
-    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
-        counter = self.variable(start)
+    def repeat(self, condition: Callable[[], Any]) -> Iterator[None]:
         test, body, done = (self.append_basic_block() for _ in range(3))
         self.branch(test)
         self.position_at_end(test)
-        value = self.load(counter, typ=I64)
-        self.cbranch(self.icmp_signed("<", value, stop), body, done)
+        self.cbranch(condition(), body, done)
         self.position_at_end(body)
-        yield value
-        self.store(self.add(value, I64(step)), counter)
+        yield
         self.branch(test)
         self.position_at_end(done)
+
+    @contextmanager
+    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
+        counter = self.variable(start)
+        with self.repeat(lambda: self.icmp_signed("<", self.load(counter, typ=I64), stop)):
+            yield (value := self.load(counter, typ=I64))
+            self.store(self.add(value, I64(step) if isinstance(step, int) else step), counter)
 
 
 class Kernel:

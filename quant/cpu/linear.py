@@ -74,9 +74,7 @@ class CpuFP4Linear(CpuLinear):
 
 
 class CpuBF16Linear(CpuLinear):
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, bf16_inputs: bool, isa: Isa | None = None
-    ) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, bf16_inputs: bool, isa: Isa | None = None) -> None:
         super().__init__((weight.shape[0], weight.shape[1]), bias, False, bf16_inputs, isa)
         self.register_buffer("words", self._to_strips(weight.bfloat16().contiguous().view(torch.int32)))
         self.register_buffer("scales", torch.empty(0))

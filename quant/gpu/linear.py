@@ -31,9 +31,7 @@ class TritonFP4Linear(PackedLinear):
         )
         self.register_buffer("packed", packed)
         self.register_buffer("scales", torch.cat([weight.scale.view(torch.uint8) for weight in weights]))
-        self.register_buffer(
-            "row_scale", torch.cat([(1 / w.global_scale).expand(w.shape[0]) for w in weights])
-        )
+        self.register_buffer("row_scale", torch.cat([(1 / w.global_scale).expand(w.shape[0]) for w in weights]))
         self.register_buffer("offsets", None if bias is None else bias.detach())
 
     def expand(self, dtype: torch.dtype) -> Tensor:
@@ -53,9 +51,7 @@ class TritonFP4Linear(PackedLinear):
         splits = max(1, min(PROGRAMS // panels, k // (4 * BLOCK_K)))
         sums = x.new_empty(splits, *x.shape[:-1], n, dtype=torch.float32 if splits > 1 else x.dtype)
         blocks = max(16, triton.next_power_of_2(m)), BLOCK_N, BLOCK_K
-        fused_kernel[panels, splits](
-            x.contiguous(), self.packed, self.scales, self.row_scale, sums, m, n, k, *blocks
-        )
+        fused_kernel[panels, splits](x.contiguous(), self.packed, self.scales, self.row_scale, sums, m, n, k, *blocks)
         out = sums.sum(0).to(x.dtype) if splits > 1 else sums[0]
         return out if bias is None else out + bias
 

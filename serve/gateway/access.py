@@ -47,13 +47,9 @@ def refuse_other_origins(request: Request) -> None:
     host = request.headers.get("host", "")
     same_origin = request.headers.get("origin", f"http://{host}") == f"http://{host}"
     if not (
-        same_origin
-        and _is_loopback(host)
-        and request.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+        same_origin and _is_loopback(host) and request.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
     ):
-        raise ApiError(
-            403, "permission_error", "Without a key, only this machine's own page may call this route."
-        )
+        raise ApiError(403, "permission_error", "Without a key, only this machine's own page may call this route.")
 
 
 def _is_loopback(host: str) -> bool:

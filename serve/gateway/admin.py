@@ -29,23 +29,17 @@ _SERVICE_KEYS = "serve.host", "serve.port", "serve.default_model", "serve.allowe
 
 class Changes(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    settings: dict[str, str | float | int | bool | list[str] | None] = Field(
-        {}, examples=[{"slo.p95_ms": 500}]
-    )
+    settings: dict[str, str | float | int | bool | list[str] | None] = Field({}, examples=[{"slo.p95_ms": 500}])
 
     def applied_to(self, settings: Settings, **more: Any) -> Settings:
         for key in self.settings:
             if key in _SERVICE_KEYS or key.split(".")[0] not in (*SUBMISSION_SECTIONS, "sweep"):
-                raise InputError(
-                    f"'{key}' is not one of a submission's settings ({', '.join(SUBMISSION_SECTIONS)})."
-                )
+                raise InputError(f"'{key}' is not one of a submission's settings ({', '.join(SUBMISSION_SECTIONS)}).")
         return restore(flatten(settings) | self.settings | more)
 
 
 class NewSubmission(Changes):
-    model: str = Field(
-        min_length=1, max_length=1024, pattern=PRINTABLE, description="A folder or a hub name."
-    )
+    model: str = Field(min_length=1, max_length=1024, pattern=PRINTABLE, description="A folder or a hub name.")
     name: str
     precision: Literal["bf16", "fp4"] = "bf16"
     kind: str | None = Field(None, pattern="^[a-z]{1,32}$")
@@ -72,9 +66,7 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> 
         return submission.to_json() | {"share": dispatcher.routes.share(submission)}
 
     @router.get("/submissions")
-    def submissions(
-        status: Status | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 200
-    ) -> Response:
+    def submissions(status: Status | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 200) -> Response:
         """The newest first."""
         found = registry.find([status] if status else tuple(Status), newest=limit)
         return Json({"submissions": [shown(submission) for submission in reversed(found)]})
@@ -84,9 +76,7 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> 
         if not HUB_NAME.fullmatch(new.model):
             check_path(new.model, allowed_folders(fleet))
         if len(registry.find([Status.PENDING])) >= MAX_PENDING:
-            raise ApiError(
-                429, "rate_limit_error", f"{MAX_PENDING} submissions are waiting.", {"Retry-After": "60"}
-            )
+            raise ApiError(429, "rate_limit_error", f"{MAX_PENDING} submissions are waiting.", {"Retry-After": "60"})
         return registry.create(new.model, new.name, new.precision, settings, confined=True)
 
     @router.post("/submissions", status_code=202, openapi_extra=documented(NewSubmission))
@@ -107,9 +97,7 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> 
     @router.post("/submissions/{id}/checks", openapi_extra=documented(HandedIn))
     async def hand_in(id: str, request: Request) -> Response:
         """The raw samples of a load test that was run elsewhere. They count as one check."""
-        samples = [
-            Sample(id, time.time(), s.latency_ms, s.error) for s in (await read(request, HandedIn)).samples
-        ]
+        samples = [Sample(id, time.time(), s.latency_ms, s.error) for s in (await read(request, HandedIn)).samples]
         return Json(shown(await act("hand_in", id, samples)))
 
     @router.post("/submissions/{id}/{action}", openapi_extra=documented(Changes))
@@ -124,8 +112,6 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> 
     @router.get("/leaderboard")
     def leaderboard() -> Response:
         """For each name, Bradley-Terry ratings on the Elo scale with 95% intervals."""
-        return Json(
-            {"names": {name: ratings.fit(tally).rows() for name, tally in registry.tallies().items()}}
-        )
+        return Json({"names": {name: ratings.fit(tally).rows() for name, tally in registry.tallies().items()}})
 
     return router

@@ -43,9 +43,7 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> Fa
         return Response(dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     def serve_file(route: str, name: str) -> None:
-        app.add_route(
-            route, lambda _: FileResponse(PAGE / name, headers=PAGE_HEADERS), include_in_schema=False
-        )
+        app.add_route(route, lambda _: FileResponse(PAGE / name, headers=PAGE_HEADERS), include_in_schema=False)
 
     serve_file("/", "index.html")
     for asset in ("page.css", "page.js", "draw.js"):
@@ -55,9 +53,7 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> Fa
         if isinstance(error, HTTPException):
             error = ApiError(error.status_code, "invalid_request", error.detail, dict(error.headers or {}))
         elif not isinstance(error, ApiError):
-            error = ApiError(
-                *next(reply for kind, reply in _ERRORS.items() if isinstance(error, kind)), str(error)
-            )
+            error = ApiError(*next(reply for kind, reply in _ERRORS.items() if isinstance(error, kind)), str(error))
         return error.response()
 
     for kind in (ApiError, HTTPException, *_ERRORS):

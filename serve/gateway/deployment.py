@@ -69,6 +69,4 @@ class Gateway:
         except RayTaskError as error:
             raise error.cause from None
         except RayServeException:
-            raise InputError(
-                "This gateway only lives for one command: start the service with `seatrial up`."
-            ) from None
+            raise InputError("This gateway only lives for one command: start the service with `seatrial up`.") from None

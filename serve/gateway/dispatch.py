@@ -78,9 +78,7 @@ class Dispatcher:
         choices = [known] if known else self.routes.ranked(name, user)
         choices = choices or [await asyncio.to_thread(self._look_up, name, is_check)]
         if choices[0].kind != kind:
-            raise ApiError(
-                400, "invalid_request", f"{model} is a {choices[0].kind} model, and has another route."
-            )
+            raise ApiError(400, "invalid_request", f"{model} is a {choices[0].kind} model, and has another route.")
         return choices
 
     def _look_up(self, model: str, is_check: bool) -> Submission:
@@ -109,9 +107,7 @@ class Dispatcher:
         id, settings, headers = submission.id, submission.settings.serve, {SUBMISSION_HEADER: submission.id}
         if self.in_flight[id] >= settings.queue * settings.replica_range[1]:
             self.metrics.count(submission, 429)
-            raise ApiError(
-                429, "rate_limit_error", f"The queue of {id} is full.", headers | {"Retry-After": "1"}
-            )
+            raise ApiError(429, "rate_limit_error", f"The queue of {id} is full.", headers | {"Retry-After": "1"})
         self.in_flight[id] += 1
         arrived, started, error, status = time.time(), time.perf_counter(), None, 499  # 499: the client left
         try:

@@ -63,9 +63,7 @@ def inference_routes(dispatcher: Dispatcher, registry: Registry, keys: Keys) -> 
         """Names and deployed ids: under `models` for System One clients, under `data` for OpenAI's."""
         keys.allow_inference(request)
         routes = dispatcher.routes
-        entries = [
-            (name, ", ".join(s.id for s in group), group[-1]) for name, group in routes.by_name.items()
-        ]
+        entries = [(name, ", ".join(s.id for s in group), group[-1]) for name, group in routes.by_name.items()]
         entries += [(s.id, f"{s.name} in {s.precision.upper()}", s) for s in routes.live]
         return Json(
             {

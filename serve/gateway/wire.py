@@ -24,9 +24,7 @@ class Json(Response):
 
 
 class ApiError(Exception):
-    def __init__(
-        self, status: int, error_type: str, message: str, headers: dict[str, str] | None = None
-    ) -> None:
+    def __init__(self, status: int, error_type: str, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers or {}
         self.detail: Any = {"error_type": error_type, "message": message}
@@ -40,9 +38,7 @@ class InvalidError(ApiError):
 
     def __init__(self, *faults: tuple[tuple[Any, ...], str]) -> None:
         super().__init__(422, "invalid_request", faults[0][1])
-        self.detail = [
-            {"loc": ["body", *at], "msg": message, "type": "value_error"} for at, message in faults
-        ]
+        self.detail = [{"loc": ["body", *at], "msg": message, "type": "value_error"} for at, message in faults]
 
 
 def documented(schema: type[pydantic.BaseModel]) -> dict[str, Any]:
@@ -79,9 +75,7 @@ async def read(request: Request, schema: type[Schema]) -> Schema:
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise ApiError(
-            413, "request_too_large", f"A body may hold {MAX_BODY_BYTES:,} bytes, compressed or not."
-        )
+        raise ApiError(413, "request_too_large", f"A body may hold {MAX_BODY_BYTES:,} bytes, compressed or not.")
 
 
 def _decompress(body: bytearray, encoding: str) -> bytes:

@@ -76,9 +76,7 @@ class DecisionReader:
         if not isinstance(state, dict | list):
             state = _cell_text(state).replace("\r\n", "\n")
         if state == "" or not _cell_text(value):
-            raise record.error(
-                f"its {'text' if state == '' else 'label'} is empty: fill it in or delete the row"
-            )
+            raise record.error(f"its {'text' if state == '' else 'label'} is empty: fill it in or delete the row")
         return state, _cell_text(value), label[0]
 
     def _question_of(self, file: DataFile, column: str) -> dict[str, Question]:
@@ -117,9 +115,7 @@ def _request_row(record: Record) -> dict[str, Any]:
             "state": record.fields.get("state"),
             "questions": {n: q.wire() for n, q in labelled.items()},
         },
-        "targets": {
-            name: _target(record, name, question, labels[name]) for name, question in labelled.items()
-        },
+        "targets": {name: _target(record, name, question, labels[name]) for name, question in labelled.items()},
     }
 
 
@@ -143,9 +139,7 @@ def _target(record: Record, name: str, question: Question, label: Any) -> dict[s
     if question.type == "noul" and isinstance(label, float) and 0 <= label <= 1:
         label = {"true": label, "false": 1 - label}
     if isinstance(label, list) and len(label) == len(question.criteria):
-        label = dict(
-            zip(("false", "true") if question.type == "noul" else question.criteria, label, strict=True)
-        )
+        label = dict(zip(("false", "true") if question.type == "noul" else question.criteria, label, strict=True))
     target = {}
     for key, weight in label.items() if isinstance(label, dict) else [(label, 1.0)]:
         if (option := _option(question, key)) is None:

@@ -17,9 +17,7 @@ def hold_out(rows: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray
 def batch_at(position: int, size: int, rows: int, seed: int) -> np.ndarray:
     """`size` rows from `position` in an endless chain of shuffled epochs, so that every batch is full."""
     epochs, places = np.divmod(np.arange(position, position + size), rows)
-    return np.array(
-        [_epoch(rows, seed, int(epoch))[place] for epoch, place in zip(epochs, places, strict=True)]
-    )
+    return np.array([_epoch(rows, seed, int(epoch))[place] for epoch, place in zip(epochs, places, strict=True)])
 
 
 @functools.lru_cache(maxsize=2)

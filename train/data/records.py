@@ -99,9 +99,7 @@ def _json_lines(file: DataFile, text: TextIO) -> Iterator[Record]:
             value = getattr(error, "msg", "nested too deeply")
         if not isinstance(value, dict):
             cause = f" ({value})" if isinstance(value, str) else ""
-            raise Record(file.name, number, {}).error(
-                f"not a JSON object{cause}: write one object on each line"
-            )
+            raise Record(file.name, number, {}).error(f"not a JSON object{cause}: write one object on each line")
         yield Record(file.name, number, {column_key(key): item for key, item in value.items()})
 
 
@@ -124,9 +122,7 @@ def _table(file: DataFile, text: TextIO, columns: Collection[str]) -> Iterator[R
             raise InputError(f"{file.name} has two columns named '{twice[0]}': rename one.")
         line = reader.line_num + 1
         for cells in reader:
-            record = Record(
-                file.name, line, {key: cell for key, cell in itertools.zip_longest(header, cells) if key}
-            )
+            record = Record(file.name, line, {key: cell for key, cell in itertools.zip_longest(header, cells) if key})
             line = reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise record.error(f"it has more cells than the header: quote text that holds '{separator}'")

@@ -94,6 +94,4 @@ class Rows:
     def column(self, name: str) -> np.ndarray:
         """`line`, `tokens` or `key` of each row. Rows with the same input have the same key."""
         chunks = range(self._file.num_record_batches)
-        return np.concatenate([np.array(self._file.get_batch(chunk)[name]) for chunk in chunks])[
-            self._indices
-        ]
+        return np.concatenate([np.array(self._file.get_batch(chunk)[name]) for chunk in chunks])[self._indices]

@@ -68,10 +68,10 @@ class DecisionRecipe(Recipe):
     def predict(self, rows: Sequence[Row]) -> list[quality.Prediction]:
         return quality.predict(self.model, rows)
 
-    def calibrate(self, predictions: list[quality.Prediction]) -> dict[str, float]:
+    def calibrate(self, predictions: list[quality.Prediction]) -> tuple[dict[str, float], list[quality.Prediction]]:
         temperature = quality.fit_temperature(predictions)
         self.model.head.rescale(temperature)
-        return {"temperature": temperature}
+        return {"temperature": temperature}, [prediction.at(temperature) for prediction in predictions]
 
     @torch.no_grad()
     def head_drift(self, rows: Sequence[Row]) -> float:

@@ -1,0 +1,21 @@
+"""The training loop as a worker builds it, in this process."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from conf.load import load
+from modeling import machine
+from modeling.network import default_device
+from train.loop import Loop
+from train.plan import Plan, prepare_run
+from train.run_folder import DATA, PLAN
+
+
+@contextmanager
+def opened(recipe: str, *overrides: str) -> Iterator[Loop]:
+    machine.claim()
+    with tempfile.TemporaryDirectory() as out:
+        run = prepare_run(load(recipe, [*overrides, f"out={out}"]))
+        yield Loop(run, Plan.from_json(run.read(PLAN)), Path(out) / DATA, default_device())

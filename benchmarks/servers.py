@@ -1,0 +1,59 @@
+"""Seatrial and its peers, each on loopback for the length of a block."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+BIN = Path(sys.executable).parent
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def peer(*command: str | Path) -> Iterator[str]:
+    """Yields the URL of a server that takes --host and --port, and answers /health."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=environment, **quiet) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    if httpx.get(f"{url}/health").is_success:
+                        break
+                time.sleep(0.5)
+            yield url
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def seatrial(model: str, *overrides: str) -> Iterator[str]:
+    """Yields the URL of a service of its own, with `model` deployed as `bench`. The gates are wide open."""
+    with tempfile.TemporaryDirectory() as home:
+
+        def command(*arguments: str) -> Any:
+            environment = {key: value for key, value in os.environ.items() if not key.startswith(("SEATRIAL", "RAY"))}
+            line = [str(BIN / "seatrial"), *arguments, "--json"]
+            return json.loads(subprocess.check_output(line, env=environment | {"SEATRIAL_HOME": home}))
+
+        gates = "quant.min_agreement=0", "quant.max_kl=1e9", "slo.p95_ms=null", "stress.requests=20"
+        try:
+            url = command("up", f"serve.port={free_port()}", "watch.period_s=null")["url"]
+            command("submit", model, "name=bench", *gates, *overrides)
+            yield url
+        finally:
+            command("down")

@@ -1,0 +1,55 @@
+"""The real gateway, registry and model in one process. Only Ray's hop between them is left out."""
+
+import asyncio
+import contextlib
+import shutil
+
+import httpx
+
+from conf.errors import InputError
+from conf.load import flatten, load
+from modeling.kinds import load_model, uncached
+from modeling.source import open_source
+from registry.stores import Stores
+from registry.submission import Status
+from serve.fleet import Fleet, Service
+from serve.gateway.access import Keys
+from serve.gateway.app import create_app
+from serve.gateway.dispatch import Dispatcher
+from tests import servers
+
+
+class Gateway:
+    def __init__(self, folder, *overrides):
+        self.fleet = Fleet(Stores.from_environment(), Service("", flatten(load(None, overrides))))
+        self.registry, self.folder = self.fleet.registry, folder
+        self.model = load_model(source := open_source(folder), source.manifest.kind, uncached())
+        self.dispatcher = Dispatcher(self.registry, self._call, None)
+        self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
+
+    def add(self, name="tickets", *overrides, precision="bf16", status=Status.DEPLOYED, **figures):
+        id = self.registry.create(str(self.folder), name, precision, load(None, ["kind=decision", *overrides])).id
+        with self.fleet.artifacts.creating(id) as out:
+            shutil.copytree(self.folder, out)
+        self.registry.update(id, artifact_hash="stored", figures=figures)
+        self.registry.move(id, status, f"The test made it {status}.")
+        asyncio.run(self.dispatcher.refresh())
+        return id
+
+    async def _call(self, id, body):
+        await self.before_answer(id)
+        try:
+            return self.model.run([self.model.encode(body)])[0]
+        except InputError as error:
+            return error
+
+    async def _act(self, method, *arguments):
+        submission = await asyncio.to_thread(getattr(self.fleet, method), *arguments)
+        await self.dispatcher.refresh()
+        return submission
+
+    @contextlib.contextmanager
+    def serving(self):
+        app = create_app(self.fleet, self.dispatcher, Keys.from_environment(), self._act)
+        with servers.http(app) as self.url, httpx.Client(base_url=self.url, timeout=60) as self.http:
+            yield self

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+
+from conf.schema import EngineSettings
+from modeling.attention import TiledAttention
+from modeling.backbone import TREE_FAMILIES
+from modeling.cpu import layer, rows
+from modeling.cpu.attention import CpuAttention
+from modeling.network import load_network
+from modeling.source import open_source
+from modeling.tree import pack
+from quant.cpu.jit import supported_isas
+from tests import tiny
+
+CPU = torch.device("cpu")
+
+
+def bushy_paths(seed):
+    random = np.random.default_rng(seed)
+    trunk = tuple(random.integers(100, size=150).tolist())
+    return [trunk[: random.integers(150)] + tuple(random.integers(100, size=n).tolist()) for n in (1, 70, 3, 20, 9)]
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(9, 3, 64, None), (2, 2, 8, 5), (20, 1, 24, 100)])
+def test_the_attention_kernel_matches_torch_for_any_fresh_tokens_and_slots(isa, heads, kv_heads, dim, window):
+    tree, random = pack(bushy_paths(0)), np.random.default_rng(1)
+    slots = random.permutation(2 * len(tree))[: len(tree)]
+    torch.manual_seed(0)
+    k, v = 3 * torch.randn(2, 2 * len(tree), kv_heads, dim)
+    for count in (1, 7, len(tree)):
+        fresh = np.sort(random.permutation(len(tree))[:count])
+        q = torch.randn(count, heads + 1, dim)[:, 1:]
+        expected = TiledAttention(tree, fresh, slots, CPU)(q, k, v, 0.3, window)
+        found = CpuAttention(tree, fresh, slots, CPU, isa)(q, k, v, 0.3, window)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_swiglu_holds_at_any_size_of_input():
+    gate = torch.cat([torch.linspace(-100, 100, 4092), torch.tensor([0, -1e30, 1e30, 1e-30])])
+    found = rows.swiglu(torch.cat([gate, torch.ones(4096)])[None])[0]
+    torch.testing.assert_close(found, torch.nn.functional.silu(gate), rtol=1e-6, atol=1e-20)
+
+
+@pytest.mark.parametrize("family", TREE_FAMILIES)
+def test_a_loaded_network_gives_the_plain_forward(tmp_path, family):
+    model = tiny.model(family)
+    for parameter in model.parameters():  # gains start at 1 and biases at 0, which would hide their absence
+        parameter.data += 0.2 * torch.randn_like(parameter) * (parameter.dim() == 1)
+    model.bfloat16().save_pretrained(tmp_path)
+    stock = type(model).from_pretrained(tmp_path, dtype=torch.float32).get_decoder()
+    backbone = load_network(open_source(tmp_path), CPU, EngineSettings(activations="fp32", prefix_cache_mb=1)).backbone
+    fused = [
+        module for module in backbone.modules() if "DecoderLayer" in type(module).__name__ and "forward" in vars(module)
+    ]
+    assert len(fused) == 2 * (family in layer.FAMILIES)
+    with torch.no_grad():
+        for paths in (bushy_paths(2)[:3], bushy_paths(2)):  # the second time, most is cached
+            hidden = backbone(paths)
+            for path, row in zip(paths, hidden.rows, strict=True):
+                expected = stock(torch.tensor([path])).last_hidden_state[0]
+                assert tiny.relative_error(hidden.states[row], expected) < (5e-3 if "gemma" in family else 1e-5)
