@@ -45,7 +45,7 @@ def _add_in_place(layer: Any, x: Tensor) -> Tensor:
     for name, down in layer.lora_A.items():
         low = down(layer.lora_dropout[name](rows)) * layer.scaling[name]
         out.addmm_(low.float(), layer.lora_B[name].weight.T)
-    return out.unflatten(0, x.shape[:-1])
+    return out if x.dim() == 2 else out.unflatten(0, x.shape[:-1])
 
 
 def attach(model: Any, folder: Path) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from conf.schema import EngineSettings
 from modeling.attention import IMPLEMENTATION, Attend, TiledAttention, TreePass
 from modeling.cpu.attention import CpuAttention
-from modeling.cpu.layer import fuse_layers
+from modeling.cpu.layer import shorten_layers
 from modeling.prefix_cache import PrefixCache
 from modeling.recurrent import Leaves, run_paths_apart
 from modeling.tree import Path, Tree, pack
@@ -39,6 +39,7 @@ class Backbone(nn.Module):
         self.recurrent = self.shares_prefixes and run_paths_apart(decoder)
         if self.shares_prefixes:
             decoder.config._attn_implementation = IMPLEMENTATION
+            shorten_layers(decoder)
         self.cache: PrefixCache | None = None
         self.tokens_computed = 0  # ever, padding left out
         self._attention: Any = TiledAttention
@@ -54,7 +55,6 @@ class Backbone(nn.Module):
             return
         if self.device.type == "cpu" and self._head_size() % 8 == 0:
             self._attention = CpuAttention
-            fuse_layers(self.decoder)
         if self.device.type == "cuda" and (engine.tree_kernel or engine.cuda_graphs):
             from modeling.gpu.attention import KernelAttention
             from modeling.gpu.graphs import Graphs

@@ -1,19 +1,30 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from conf.schema import EngineSettings
 from modeling.attention import TiledAttention
 from modeling.backbone import TREE_FAMILIES
-from modeling.cpu import layer, rows
+from modeling.cpu import functions, layer
 from modeling.cpu.attention import CpuAttention
 from modeling.network import load_network
 from modeling.source import open_source
 from modeling.tree import pack
 from quant.cpu.jit import supported_isas
 from tests import tiny
+from tests.test_training import gradient
 
 CPU = torch.device("cpu")
+
+
+def save_with_gains(folder, family):
+    model = tiny.model(family)
+    for parameter in model.parameters():  # gains start at 1 and biases at 0, which would hide their absence
+        parameter.data += 0.2 * torch.randn_like(parameter) * (parameter.dim() == 1)
+    model.bfloat16().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
 
 
 def bushy_paths(seed):
@@ -39,17 +50,13 @@ def test_the_attention_kernel_matches_torch_for_any_fresh_tokens_and_slots(isa, 
 
 def test_swiglu_holds_at_any_size_of_input():
     gate = torch.cat([torch.linspace(-100, 100, 4092), torch.tensor([0, -1e30, 1e30, 1e-30])])
-    found = rows.swiglu(torch.cat([gate, torch.ones(4096)])[None])[0]
+    found = functions.swiglu(gate[None], torch.ones(1, 4096))[0]
     torch.testing.assert_close(found, torch.nn.functional.silu(gate), rtol=1e-6, atol=1e-20)
 
 
 @pytest.mark.parametrize("family", TREE_FAMILIES)
 def test_a_loaded_network_gives_the_plain_forward(tmp_path, family):
-    model = tiny.model(family)
-    for parameter in model.parameters():  # gains start at 1 and biases at 0, which would hide their absence
-        parameter.data += 0.2 * torch.randn_like(parameter) * (parameter.dim() == 1)
-    model.bfloat16().save_pretrained(tmp_path)
-    stock = type(model).from_pretrained(tmp_path, dtype=torch.float32).get_decoder()
+    stock = AutoModelForCausalLM.from_pretrained(save_with_gains(tmp_path, family), dtype=torch.float32).get_decoder()
     backbone = load_network(open_source(tmp_path), CPU, EngineSettings(activations="fp32", prefix_cache_mb=1)).backbone
     fused = [
         module for module in backbone.modules() if "DecoderLayer" in type(module).__name__ and "forward" in vars(module)
@@ -61,3 +68,13 @@ def test_a_loaded_network_gives_the_plain_forward(tmp_path, family):
             for path, row in zip(paths, hidden.rows, strict=True):
                 expected = stock(torch.tensor([path])).last_hidden_state[0]
                 assert tiny.relative_error(hidden.states[row], expected) < (5e-3 if "gemma" in family else 1e-5)
+
+
+@pytest.mark.parametrize("family", layer.FAMILIES)
+def test_training_through_the_kernels_gives_the_plain_gradient(start_loop, tmp_path, family):
+    base = save_with_gains(tmp_path / "base", family)
+    gradients = []
+    for schedule in ("prefix", "plain"):
+        loop = start_loop(tmp_path / schedule, f"model.base={base}", f"train.schedule={schedule}")
+        gradients.append(gradient(loop))
+    assert tiny.relative_error(*gradients) < 1e-5

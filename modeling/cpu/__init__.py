@@ -1,1 +1,1 @@
-"""What a decoder does between its products, as compiled kernels. Inference only."""
+"""What a decoder does between its products, as compiled kernels."""

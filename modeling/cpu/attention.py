@@ -1,4 +1,4 @@
-"""Flash attention over a prefix tree, in LLVM IR.
+"""Flash attention over a prefix tree, in LLVM IR. Inference only.
 
 The lanes of a vector are 16 queries that share a key head. Such a tile walks the tree in depth-first
 order and jumps over each subtree that ends before it, so the cost follows the tree.
