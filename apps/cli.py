@@ -73,11 +73,11 @@ def audit(run: str) -> Result:
 
 @app.command("eval")
 def evaluate(model: str, overrides: Overrides = None) -> Result:
-    """Quality figures on data.test=FILE."""
+    """Quality figures: on data.test=FILE, or of an image model against its teacher."""
     settings = _settings(overrides)
-    from apps import models
+    from apps import evaluation
 
-    return models.evaluate(model, settings)
+    return evaluation.evaluate(model, settings)
 
 
 @app.command()

@@ -35,6 +35,7 @@ def run(settings: Settings) -> Result:
     stores = Stores.from_environment()
     serving.check_address(settings)
     stores.registry()
+    training.train_base(settings)
     folder = prepare_run(settings)
     settings.name, settings.kind = settings.name or settings.recipe, RECIPES[settings.recipe].kind
     precisions = ["bf16", "fp4"] if settings.precision in (None, "both") else [str(settings.precision)]
@@ -61,8 +62,8 @@ def submit(model: str, settings: Settings) -> Result:
     if "://" not in model:  # a remote folder is only opened on the cluster
         source = open_source(model, settings.model.revision)
         settings.kind = kind_of(source, settings.kind)
-        precision = settings.precision or ("fp4" if is_fp4(source.weights) else "bf16")
-        inputs = sample_inputs(source, settings) if settings.data.train else None
+        precision = settings.precision or ("fp4" if is_fp4(source.network) else "bf16")
+        inputs = sample_inputs(source, settings.kind, settings) if settings.data.train else None
         model = str(source.folder) if Path(model).expanduser().is_dir() or settings.model.revision else model
     with serving.fleet_for(settings) as fleet:
         [submission] = _submit(fleet, model, [precision], settings, inputs)

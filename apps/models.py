@@ -1,4 +1,4 @@
-"""Commands on one model, in this process and with no cluster: `eval`, `quantize`, `export` and `bench`."""
+"""Commands on one model, in this process and with no cluster: `quantize`, `export` and `bench`."""
 
 import json
 import tempfile
@@ -7,20 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from apps import plots
-from apps.result import Result, mebibytes, quality_table, table
+from apps.result import Result, mebibytes, table
 from conf.errors import InputError
 from conf.home import home
 from conf.schema import Settings
 from modeling import machine
 from modeling.bench import compare
 from modeling.export import Export, check_free
-from modeling.kinds import kind_of
+from modeling.kinds import KINDS, kind_of
 from modeling.samples import Samples, read_samples
 from modeling.source import open_source
 from train import evaluate as evaluator
 
 
-def _reports(settings: Settings, command: str) -> Path:
+def reports_folder(settings: Settings, command: str) -> Path:
     if "://" in (settings.out or ""):
         raise InputError(f"out={settings.out} is not valid: `{command}` writes to a local folder.")
     folder = Path(settings.out or home() / "reports" / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}").expanduser()
@@ -31,36 +31,20 @@ def _reports(settings: Settings, command: str) -> Path:
 def _export(model: str, settings: Settings) -> Export:
     source = open_source(model, settings.model.revision)
     kind = kind_of(source, settings.kind, "decision")
-    given = settings.data.train and Samples.split(evaluator.sample_inputs(source, settings))
+    given = settings.data.train and Samples.split(evaluator.sample_inputs(source, kind, settings))
     return Export(source, kind, given or read_samples(source.folder, kind))
-
-
-def evaluate(model: str, settings: Settings) -> Result:
-    machine.claim(settings.engine.threads)
-    report = evaluator.evaluate(open_source(model, settings.model.revision), settings)
-    folder = _reports(settings, "eval")
-    report["plot"] = str(plots.reliability(report["reliability"], folder / "reliability.png"))
-    (folder / "eval.json").write_text(json.dumps(report, indent=1))
-    mistakes = table(["question", "truth", "answer", "count"], (list(row.values()) for row in report["confusions"]))
-    figures = quality_table(dict(list(report["questions"].items())[:50]) | {"(all)": report["metrics"]})
-    return Result(report, [figures, "The commonest confusions:", mistakes, f"The report and plot are in {folder}."])
 
 
 def quantize(model: str, out: str, settings: Settings) -> Result:
     machine.claim(settings.engine.threads)
     check_free(folder := Path(out).expanduser().absolute())
     fidelity = _export(model, settings).to_fp4(folder, settings.quant)
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    row = [
-        fidelity["method"],
-        fidelity["agreement"],
-        f"{fidelity['kl']:.4f}",
-        fidelity["answers"],
-        mebibytes(size),
-    ]
+    size = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+    figures = {key: value for key, value in fidelity.items() if not isinstance(value, dict)}
+    row = [*(f"{value:.4g}" if isinstance(value, float) else value for value in figures.values()), mebibytes(size)]
     dense = [f"{name} stays in BF16: {why}." for name, why in fidelity.get("dense_layers", {}).items()]
     display = [
-        table(["method", "agreement", "KL", "answers", "size"], [row]),
+        table([*figures, "size"], [row]),
         *dense,
         f"The model is in {folder}.",
     ]
@@ -83,9 +67,11 @@ def bench(model: str, settings: Settings) -> Result:
         with tempfile.TemporaryDirectory() as scratch:
             exporter.to_bf16(bf16 := Path(scratch) / "bf16")
             # The gate is for what goes into service. Here a poor agreement is a result.
-            exporter.to_fp4(fp4 := Path(scratch) / "fp4", replace(settings.quant, min_agreement=0, max_kl=float("inf")))
-            report = compare.compare_folders({"bf16": bf16, "fp4": fp4}, settings.engine)
-    folder = _reports(settings, "bench")
+            exporter.to_fp4(
+                fp4 := Path(scratch) / "fp4", replace(settings.quant, min_agreement=0, max_kl=float("inf"), min_psnr=0)
+            )
+            report = compare.compare_folders({"bf16": bf16, "fp4": fp4}, KINDS[exporter.kind].fidelity, settings.engine)
+    folder = reports_folder(settings, "bench")
     report["plot"] = str(plots.latencies(report["results"], folder / "bench.png"))
     (folder / "bench.json").write_text(json.dumps(report, indent=1))
     header, *rows = compare.rows(report)

@@ -19,7 +19,7 @@ def submissions_table(submissions: Sequence[Submission]) -> Table:
         figures = submission.figures
         check, fidelity = figures.get("stress", {}), figures.get("fidelity", {})
         latencies = (milliseconds(check.get("percentiles_ms", {}), key) for key in ("p50", "p95", "p99"))
-        quality = figures.get("quality", {}).get("accuracy"), fidelity.get("agreement")
+        quality = figures.get("quality", {}).get("accuracy"), fidelity.get("agreement", fidelity.get("psnr"))
         status = f"{submission.status}{' (flagged)' * bool(submission.flag)}"
         return [
             submission.id,
@@ -30,7 +30,7 @@ def submissions_table(submissions: Sequence[Submission]) -> Table:
             status,
         ]
 
-    header = "id", "accuracy", "agreement", "size", "p50 ms", "p95 ms", "p99 ms", "verdict", "status"
+    header = "id", "accuracy", "agreement or PSNR", "size", "p50 ms", "p95 ms", "p99 ms", "verdict", "status"
     return table(header, map(row, submissions))
 
 

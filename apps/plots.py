@@ -34,3 +34,26 @@ def latencies(results: dict[str, Any], path: Path) -> Path:
     memory.set(title="weights in memory", ylabel="MiB")
     figure.savefig(path, dpi=130)
     return path
+
+
+def time_against_error(methods: list[dict[str, Any]], path: Path) -> Path:
+    figure = Figure(figsize=(5.5, 4), layout="constrained")
+    panel, (teacher, *others) = figure.subplots(), methods
+    for name in dict.fromkeys(row["method"] for row in others):
+        panel.plot(*zip(*((r["ms"], r["mse"]) for r in others if r["method"] == name), strict=True), "o-", label=name)
+    panel.axvline(teacher["ms"], color="grey", linestyle="--", label=f"the teacher's {teacher['steps']} steps")
+    panel.set(xlabel="ms a picture", ylabel="mean squared error from the teacher", yscale="log", xlim=(0, None))
+    panel.legend()
+    figure.savefig(path, dpi=130)
+    return path
+
+
+def grid(rows: dict[str, Any], path: Path, columns: int = 10) -> Path:
+    """Each row's pictures are [count, height, width, channels], from the same prompts and seeds."""
+    figure = Figure(figsize=(9, 0.8 * len(rows)), layout="constrained")
+    for panel, (name, pictures) in zip(figure.subplots(len(rows), squeeze=False).flat, rows.items(), strict=True):
+        panel.imshow(pictures[:columns].transpose(0, 1).flatten(1, 2), cmap="gray", vmin=0, vmax=1)
+        panel.set(xticks=[], yticks=[])
+        panel.set_ylabel(name, rotation=0, ha="right", va="center")
+    figure.savefig(path, dpi=110)
+    return path

@@ -33,16 +33,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     for title in header:
         shown.add_column(title, overflow="fold")
     for row in rows:
-        shown.add_row(*("-" if x is None else f"{x:.3f}" if isinstance(x, float) else str(x) for x in row))
+        shown.add_row(
+            *(
+                "-" if x is None else f"{x:.3{'g' if 0 < x < 0.01 else 'f'}}" if isinstance(x, float) else str(x)
+                for x in row
+            )
+        )
     return shown
 
 
 def quality_table(rows: dict[str, dict[str, Any]]) -> Table:
-    keys = [
-        key
-        for key in ("accuracy", "micro_f1", "nll", "brier", "ece", "answers")
-        if any(key in r for r in rows.values())
-    ]
+    found = (key for figures in rows.values() for key, value in figures.items() if isinstance(value, int | float))
+    keys = list(dict.fromkeys(found))
     return table(["", *keys], ([name, *map(figures.get, keys)] for name, figures in rows.items()))
 
 

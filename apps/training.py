@@ -1,17 +1,29 @@
 """`seatrial train` and `seatrial probe`."""
 
+import logging
 from typing import Any
 
 from apps import cluster
 from apps.result import Result, mebibytes, quality_table, table
+from conf.load import load
 from conf.schema import Settings
 from train import probe as prober
 from train import trainer
 from train.plan import prepare_run
 from train.run_folder import MODEL, RunFolder
 
+log = logging.getLogger("seatrial")
+
+
+def train_base(settings: Settings) -> None:
+    """`model.base=recipe:NAME` stands for the model that this recipe gives with its own defaults."""
+    if (name := settings.model.base.removeprefix("recipe:")) != settings.model.base:
+        log.info(f"First the base: {name}.")
+        settings.model.base = train(load(name)).data["model"]
+
 
 def train(settings: Settings) -> Result:
+    train_base(settings)
     run = prepare_run(settings)
     with cluster.connected():
         return finish(run)
@@ -31,6 +43,7 @@ def finish(run: RunFolder) -> Result:
 
 
 def probe(settings: Settings) -> Result:
+    train_base(settings)
     report = prober.probe(settings, cluster.connected)
 
     def row(phase: str, step: dict[str, Any]) -> list[Any]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from conf.schema import ModelSettings, QuantSettings
-from modeling import fidelity, machine
+from modeling import machine
+from modeling.agreement import Agreement
 from modeling.export import Export
 from modeling.kinds import uncached
 from modeling.network import default_device, load_network, load_tokenizer
@@ -32,7 +33,7 @@ def main(model: str = ModelSettings.base) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for method in ("nearest", "auto"):
             figures = export.to_fp4(out := Path(scratch) / method, QuantSettings(method, min_agreement=0, max_kl=1e9))
-            tokens = fidelity.compare(reference, next_tokens(open_source(out), texts))
+            tokens = Agreement.of(reference, next_tokens(open_source(out), texts))
             kl[method] = tokens.kl, figures["kl"]
             print(f"{method}, on next tokens: {tokens}. On answers: {figures}.")
     on_tokens, on_answers = (ours / nearest for ours, nearest in zip(kl["auto"], kl["nearest"], strict=True))

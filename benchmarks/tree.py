@@ -24,7 +24,7 @@ def requests(model: str, rows: Sequence[Row]) -> None:
 
     def ask(name: str) -> None:
         model = warm if name == "warm" else cold
-        answers[name] += model.distributions([model.encode(rows[len(answers[name])]["input"])])
+        answers[name] += model.outputs([model.encode(rows[len(answers[name])]["input"])])
 
     times = medians({"warm": lambda: ask("warm"), "cold": lambda: ask("cold")}, rounds=len(rows) - 1)
     gap = (torch.stack(answers["warm"]) - torch.stack(answers["cold"])).abs().max()
@@ -41,7 +41,7 @@ def main(table: str) -> None:
 
         def backward(pieces: Sequence[Sequence[Row]]) -> tuple[float, torch.Tensor]:
             loop.state.optimizer.zero_grad()
-            taken = seconds(lambda: [loop.recipe(piece).backward() for piece in pieces])
+            taken = seconds(lambda: [loop.recipe(piece)["loss"].backward() for piece in pieces])
             gradients = (parameter.grad for parameter in loop.state.parameters.values())
             return taken, torch.cat([gradient.flatten() for gradient in gradients if gradient is not None])
 

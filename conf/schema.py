@@ -14,9 +14,10 @@ def setting(default: Any, help: str, low: float | None = None, high: float | Non
 
 @dataclass
 class ModelSettings:
-    base: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the model to tune.")
+    base: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name, folder, `seatrial:SHAPE` or `recipe:NAME`.")
     revision: str | None = setting(None, "Branch, tag or commit of the base on the hub.")
     head: str = setting("joint", "How a decision is read.", of=("joint", "readout"))
+    full: bool = setting(False, "`flow`: train all weights, and no adapter.")
     lora_rank: int = setting(16, "Rank of the adapter on every linear layer.", 1, 1024)
     lora_alpha: float = setting(32.0, "The adapter is scaled by alpha / rank.", 1e-3)
     lora_dropout: float = setting(0.0, "Dropout on the adapter's input.", 0, 0.9)
@@ -39,9 +40,12 @@ class TrainSettings:
     epochs: float | None = setting(None, "Passes over the rows. Unset: 2, or 1 over a recipe's sample.", 1e-3)
     batch_size: int = setting(0, "Rows in a step, over all workers. 0: about 640 tokens, in 8 to 64 rows.", 0)
     micro_batch_size: int | None = setting(None, "Most rows in one forward pass; gradients accumulate.", 1)
-    lr: float = setting(1.5e-3, "Peak learning rate of the adapter.", 0)
-    head_lr: float = setting(1e-3, "Peak learning rate of the head.", 0)
+    lr: float = setting(1.5e-3, "Peak learning rate of the body: the adapter, or the blocks.", 0)
+    head_lr: float = setting(1e-3, "Peak learning rate of the head, or of the fusion module.", 0)
     warmup: float = setting(0.1, "Share of the steps over which the rates rise.", 0, 1)
+    delay: float = setting(0.0, "Share of the steps for which the body waits before that.", 0, 1)
+    head_warmup: float | None = setting(None, "The head's own share. Unset: `train.warmup`.", 0, 1)
+    head_delay: float = setting(0.0, "Share of the steps for which the head waits.", 0, 1)
     weight_decay: float = setting(0.01, "AdamW's weight decay.", 0)
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm.", 1e-6)
     label_smoothing: float = setting(0.05, "Share of a label spread over all options.", 0, 0.9)
@@ -57,6 +61,22 @@ class TrainSettings:
 
 
 @dataclass
+class ImageSettings:
+    size: int | None = setting(None, "Side of the square pictures, in pixels. Unset: the base's, or 512.", 1, 4096)
+    steps: int | None = setting(None, "Sampling steps. Unset: the base's, or 28.", 2, 1000)
+    guidance: float | None = setting(None, "Scale of the guidance; 1 for none. Unset: the base's, or 5.", 1, 100)
+
+
+@dataclass
+class FusionSettings:
+    blocks: int = setting(1, "Blocks of the predictor, copied from the teacher's last.", 1, 2)
+    full_every: int = setting(4, "One step in so many runs the whole teacher.", 2)
+    hidden_weight: float = setting(0.1, "Weight of the hidden state's error beside the velocity's.", 0)
+    seeds: int = setting(4, "Trajectories for each row of prompts.", 1, 10_000)
+    store: bool = setting(True, "Compute each trajectory once, and keep it in `SEATRIAL_HOME/trajectories`.")
+
+
+@dataclass
 class QuantSettings:
     method: str = setting(
         "auto", "`auto` keeps `gptq` or `search`, by held-out KL.", of=("auto", "gptq", "search", "nearest")
@@ -65,6 +85,7 @@ class QuantSettings:
     keep_dense: list[str] = setting([], "Layers left in BF16: names, their prefixes or glob patterns.")
     min_agreement: float = setting(0.9, "Gate: least share of answers that FP4 shares with BF16.", 0, 1)
     max_kl: float = setting(0.1, "Gate: most mean KL of FP4 from BF16, in nats.", 0)
+    min_psnr: float = setting(20.0, "Gate: least PSNR of FP4's pictures against BF16's, in dB.", 0)
 
 
 @dataclass
@@ -148,6 +169,8 @@ class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
+    image: ImageSettings = field(default_factory=ImageSettings)
+    fusion: FusionSettings = field(default_factory=FusionSettings)
     quant: QuantSettings = field(default_factory=QuantSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
     serve: ServeSettings = field(default_factory=ServeSettings)

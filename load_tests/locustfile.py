@@ -25,6 +25,7 @@ import conf
 from load_tests.report import Sample, summarise, write_samples
 from load_tests.traffic import CHECK_HEADER, SUBMISSION_HEADER, TRAFFIC
 
+SAMPLES = Path(conf.__file__).parent / "samples"
 CONNECTIONS = 1024  # for each user; a request that must wait for one is still timed from its schedule
 samples: list[Sample] = []
 finished_users: list[FastHttpUser] = []
@@ -32,14 +33,13 @@ finished_users: list[FastHttpUser] = []
 
 @events.init_command_line_parser.add_listener
 def add_options(parser: Any) -> None:
-    tickets = Path(conf.__file__).parent / "samples" / "decision_test.jsonl"
     parser.add_argument("--model", default="jev-latest", help="Names or ids, separated by commas, asked in turn")
     parser.add_argument("--kind", default="decision", choices=list(TRAFFIC), help="The kind of those models")
     parser.add_argument("--rate", type=float, default=4.0, help="Requests a second, for each user and model")
     parser.add_argument("--requests", type=int, default=0, help="Stop after so many for each user and model")
     parser.add_argument("--warmup", type=int, default=5, help="Requests sent first and not measured")
     parser.add_argument("--request-timeout", type=float, default=30.0, help="Seconds until a request has failed")
-    parser.add_argument("--inputs", default=str(tickets), help="JSON Lines of requests", include_in_web_ui=False)
+    parser.add_argument("--inputs", default="", help="JSON Lines of requests; else a sample", include_in_web_ui=False)
     parser.add_argument("--samples", default="", help="Write every raw sample here", include_in_web_ui=False)
     parser.add_argument("--hand-in", action="store_true", help="Give the samples to the service's policy")
 
@@ -57,7 +57,11 @@ class Caller(FastHttpUser):
     def on_start(self) -> None:
         self.options: Any = self.environment.parsed_options
         self.traffic = TRAFFIC[self.options.kind]
-        lines = Path(self.options.inputs).read_text(encoding="utf-8-sig").split("\n")
+        lines = (
+            Path(self.options.inputs or SAMPLES / f"{self.options.kind}_test.jsonl")
+            .read_text(encoding="utf-8-sig")
+            .split("\n")
+        )
         self.bodies = [json.loads(line) for line in lines if line.strip()]
         self.headers = _authorization("SEATRIAL_API_KEY")
         if secret := os.environ.get("SEATRIAL_CHECK_SECRET"):

@@ -1,5 +1,6 @@
 """For each kind of model: where its requests go, how to make one new, and what a good reply holds."""
 
+import base64
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,4 +47,16 @@ def _decision_fault(body: Body, reply: Any) -> str | None:
     return None
 
 
-TRAFFIC = {"decision": Traffic("/v1/systemone", _new_state, _decision_fault)}
+def _picture_fault(body: Body, reply: Any) -> str | None:
+    try:
+        pictures = [base64.b64decode(item["b64_json"], validate=True) for item in reply["data"]]
+    except (KeyError, TypeError, ValueError) as error:
+        return f"the reply is malformed ({error!r})"
+    whole = sum(picture.startswith(b"\x89PNG") and picture[-8:-4] == b"IEND" for picture in pictures)
+    return None if whole == body.get("n", 1) else "the reply lacks a picture"
+
+
+TRAFFIC = {
+    "decision": Traffic("/v1/systemone", _new_state, _decision_fault),
+    "image": Traffic("/v1/images/generations", lambda body, nonce: body | {"seed": nonce}, _picture_fault),
+}

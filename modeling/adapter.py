@@ -6,28 +6,41 @@ from typing import Any
 import peft
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
 
 from conf.errors import InputError
 from conf.schema import ModelSettings
+from modeling.source import Source
 from quant.cpu.linear import CpuLinear
 from quant.layers import blocks, linears
 
 WEIGHTS = "adapter_model.safetensors"
 
 
-def create(model: Any, settings: ModelSettings) -> Any:
-    """Puts a new adapter on every linear layer of the blocks, and freezes all else."""
-    decoder = model.get_decoder()
-    prefix = next(name for name, module in model.named_modules() if module is decoder)
-    targets = [name for at, block in blocks(decoder).items() for name in linears(block, f"{prefix}.{at}")]
-    config = peft.LoraConfig(
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,
-        lora_dropout=settings.lora_dropout,
-        target_modules=targets,
-        task_type="CAUSAL_LM" if model.can_generate() else None,
-    )
-    return _shorten(peft.get_peft_model(model, config))
+class Trainable:
+    """A new adapter on every linear layer of the blocks. All else is frozen."""
+
+    def __init__(self, model: Any, settings: ModelSettings, base: Source) -> None:
+        config = peft.LoraConfig(
+            r=settings.lora_rank,
+            lora_alpha=settings.lora_alpha,
+            lora_dropout=settings.lora_dropout,
+            target_modules=[name for prefix, block in blocks(model).items() for name in linears(block, prefix)],
+            task_type="CAUSAL_LM" if isinstance(model, GenerationMixin) else None,
+        )
+        self._adapted = _shorten(peft.get_peft_model(model, config)).eval()
+        config.base_model_name_or_path = base.base
+        config.revision = None if base.base_revision.startswith("sha256:") else base.base_revision
+
+    def train(self, mode: bool) -> None:
+        """Only the adapter drops out. The base's own dropout would differ between a tree and its paths."""
+        for module in self._adapted.modules():
+            if isinstance(module, peft.tuners.lora.LoraLayer):
+                module.lora_dropout.train(mode)
+
+    def save(self, folder: Path) -> None:
+        self._adapted.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
 
 
 def _shorten(adapted: Any) -> Any:
@@ -53,7 +66,8 @@ def attach(model: Any, folder: Path) -> Any:
     if not (folder / WEIGHTS).exists():
         raise InputError(f"{folder} has no {WEIGHTS}: save the adapter as safetensors.")
     tensors = load_file(folder / WEIGHTS)
-    _untie_if_adapted(model, list(tensors))
+    if isinstance(model, PreTrainedModel):
+        _untie_if_adapted(model, list(tensors))
     try:
         adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))
         needed = set(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))

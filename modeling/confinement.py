@@ -23,13 +23,17 @@ def check_path(name: str, allowed: Sequence[str]) -> None:
 
 def check_references(folder: Path) -> None:
     """Loaders open the files that these configs name, wherever those are."""
-    for path in (path for pattern in _CONFIGS for path in folder.glob(pattern)):
+    for path in (path for pattern in _CONFIGS for path in folder.rglob(pattern)):
         config = json.loads(path.read_bytes())
         for key, value in config.items() if isinstance(config, dict) else ():
             if key.endswith(("file", "files", "weight_map", "_weights")):
                 for name in _strings(value):
-                    if "/" in name and (folder / name).exists():
+                    if "/" in name and (path.parent / name).exists() and _leaves(name):
                         raise InputError(f"{path.name} names a file outside its folder, under '{key}'.")
+
+
+def _leaves(name: str) -> bool:
+    return Path(name).is_absolute() or ".." in Path(name).parts
 
 
 def _strings(value: Any) -> Iterator[str]:

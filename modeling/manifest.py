@@ -26,7 +26,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         """Call it last: it lists what `folder` holds now."""
-        files = {path.name: sha256(path) for path in sorted(folder.iterdir()) if path.name != FILE}
+        paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / FILE)
+        files = {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
         (folder / FILE).write_text(json.dumps(asdict(replace(self, files=files)), indent=1))
 
     def verify(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The reload check: a saved model must give the probabilities that its manifest records."""
+"""The reload check: a saved model must give the outputs that its manifest records."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,18 +7,24 @@ from typing import Any
 import torch
 
 from conf.errors import CheckError
-from modeling.kinds import Model, load_model, uncached
+from modeling.kind import Model
+from modeling.kinds import load_model, uncached
 from modeling.source import open_source
 
 TOLERANCE = 1e-4
 EXAMPLES = 4
+NUMBERS = 256  # of one output, at most
 
 
 def record_examples(model: Model, bodies: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [
-        {"input": body, "output": [row.tolist() for row in model.distributions([model.encode(body)])]}
+        {"input": body, "output": [_sampled(row) for row in model.outputs([model.encode(body)])]}
         for body in bodies[:EXAMPLES]
     ]
+
+
+def _sampled(output: torch.Tensor) -> list[float]:
+    return output.flatten()[:: -(-output.numel() // NUMBERS)].tolist()
 
 
 def check_reload(folder: Path, activations: str) -> float:
@@ -31,5 +37,5 @@ def check_reload(folder: Path, activations: str) -> float:
     before, after = (torch.tensor([p for e in side for row in e["output"] for p in row]) for side in (stored, fresh))
     difference = (before - after).abs().max().item()
     if not difference <= TOLERANCE:
-        raise CheckError(f"Reloaded, {folder} gives probabilities {difference:.2g} off; the limit is {TOLERANCE:g}.")
+        raise CheckError(f"Reloaded, {folder} gives outputs {difference:.2g} off; the limit is {TOLERANCE:g}.")
     return difference

@@ -11,7 +11,8 @@ from modeling.kinds import KINDS
 
 MAX_CALIBRATION, MAX_VALIDATION = 512, 256
 FILES = "calibration.jsonl", "validation.jsonl"
-PROSE = Path(conf.__file__).parent / "samples" / "prose.txt"
+SAMPLES = Path(conf.__file__).parent / "samples"
+PROSE = SAMPLES / "prose.txt"
 
 
 @dataclass(frozen=True)

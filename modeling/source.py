@@ -1,5 +1,6 @@
 """Turns what a user names as a model (a folder, an adapter, a hub name) into local folders."""
 
+import functools
 import hashlib
 import json
 import re
@@ -10,11 +11,13 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+import conf
 from conf.errors import InputError
 from modeling.confinement import check_path, check_references
 from modeling.manifest import Manifest, read_manifest, sha256
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, PIPELINE_INDEX = "adapter_config.json", "model_index.json"
+SHIPPED, BASES = "seatrial:", Path(conf.__file__).parent / "bases"  # shapes without weights
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WANTED = ["*.json", "*.jsonl", "*.jinja", "*.txt", "*.model", "*.safetensors"]  # never code or pickles
 _TOKENIZER = "tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"
@@ -32,6 +35,11 @@ class Source:
     @property
     def adapter(self) -> Path | None:
         return self.folder if (self.folder / ADAPTER_CONFIG).exists() else None
+
+    @property
+    def network(self) -> Path:
+        """The folder with the config and the weights of what is tuned and quantised."""
+        return self.holding("transformer") / "transformer" if (self.weights / PIPELINE_INDEX).exists() else self.weights
 
     def holding(self, file: str) -> Path:
         """The folder to read `file` from."""
@@ -52,11 +60,11 @@ def open_source(name: str | Path, revision: str | None = None, allowed: Sequence
     """Downloads what is missing and checks every recorded hash. `allowed` confines it to those folders."""
     try:
         source = _open(str(name), revision, allowed)
-        if (source.folder / "config.json").exists():
+        if _is_whole(source.folder):
             return source
-        if not source.adapter:
-            raise InputError(f"{name} is not a model: it has neither config.json nor {ADAPTER_CONFIG}.")
-        config = json.loads((source.folder / ADAPTER_CONFIG).read_bytes())
+        if not (source.adapter or source.manifest):
+            raise InputError(f"{name} is not a model: it has no config.json, {PIPELINE_INDEX} or {ADAPTER_CONFIG}.")
+        config = json.loads((source.folder / ADAPTER_CONFIG).read_bytes()) if source.adapter else {}
         named = config.get("base_model_name_or_path"), config.get("revision")
         base_name, revision = (source.manifest.base, source.manifest.base_revision) if source.manifest else named
         if not base_name:
@@ -64,14 +72,20 @@ def open_source(name: str | Path, revision: str | None = None, allowed: Sequence
         base = _open(base_name, revision, allowed)
     except json.JSONDecodeError as error:
         raise InputError(f"A JSON file of {name} is damaged ({error}): restore it from a good copy.") from None
-    if base.adapter or not (base.folder / "config.json").exists():
+    if base.adapter or not _is_whole(base.folder):
         raise InputError(f"The base of {name}, {base.base}, is not a full model.")
     if source.manifest and base.base_revision != revision:
         raise InputError(f"{name} was trained on other weights than {base.base} now holds: restore them.")
     return Source(source.folder, base.folder, base.base, base.base_revision, source.manifest)
 
 
+def _is_whole(folder: Path) -> bool:
+    return (folder / "config.json").exists() or (folder / PIPELINE_INDEX).exists()
+
+
 def _open(name: str, revision: str | None, allowed: Sequence[str] | None) -> Source:
+    if shipped := next((folder for folder in BASES.iterdir() if name == SHIPPED + folder.name), None):
+        return Source(shipped, shipped, name, _weights_hash(shipped, None), None)
     folder, commit = Path(name).expanduser().absolute(), None
     # A stranger has no working folder here, so what looks like a hub name is one.
     on_disk = allowed is None and (folder.exists() or ("/" in name and folder.parent.is_dir()))
@@ -80,7 +94,7 @@ def _open(name: str, revision: str | None, allowed: Sequence[str] | None) -> Sou
         commit = folder.name
     else:
         name = str(folder)
-        for path in [folder, *folder.glob("*")] if allowed is not None else ():
+        for path in [folder, *folder.rglob("*")] if allowed is not None else ():
             check_path(str(path), allowed or ())
         if not folder.is_dir():
             raise InputError(f"There is no model folder {folder}.")
@@ -88,14 +102,19 @@ def _open(name: str, revision: str | None, allowed: Sequence[str] | None) -> Sou
         check_references(folder)
     if manifest := read_manifest(folder):
         manifest.verify(folder)
-    if (folder / "config.json").exists() and not any(folder.glob("*.safetensors")):
+    pickled = any(folder.glob("transformer/*.bin")) and not any(folder.glob("transformer/*.safetensors"))
+    if pickled or ((folder / "config.json").exists() and not any(folder.glob("*.safetensors"))):
         raise InputError(f"{name} has no safetensors weights: convert them, since pickles can run code.")
     return Source(folder, folder, name, commit or _weights_hash(folder, manifest), manifest)
 
 
 def _download(name: str, revision: str | None) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
+        fetch = functools.partial(snapshot_download, name, revision=revision)
+        if (Path(fetch(allow_patterns=["config.json", PIPELINE_INDEX])) / PIPELINE_INDEX).exists():
+            parts = ["*.json", "*.jsonl", "predictor.safetensors", *(f"*/{pattern}" for pattern in _WANTED)]
+            return Path(fetch(allow_patterns=parts, ignore_patterns=["*fp16*", "text_encoders/*"]))
+        return Path(fetch(allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
     except Exception as error:  # the hub's errors, and those of whichever HTTP client it uses
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} is not a folder, and the hub did not give it: {cause}") from None
@@ -103,5 +122,6 @@ def _download(name: str, revision: str | None) -> Path:
 
 def _weights_hash(folder: Path, manifest: Manifest | None) -> str:
     known = manifest.files if manifest else {}
-    digests = [known.get(path.name) or sha256(path) for path in sorted(folder.glob("*.safetensors"))]
+    paths = folder.rglob("*.safetensors") if (folder / PIPELINE_INDEX).exists() else folder.glob("*.safetensors")
+    digests = [known.get(path.relative_to(folder).as_posix()) or sha256(path) for path in sorted(paths)]
     return "sha256:" + hashlib.sha256("".join(digests).encode()).hexdigest()

@@ -28,11 +28,11 @@ def is_fp4(folder: Path) -> bool:
     return True
 
 
-def read_into(model: Any, folder: Path) -> None:
+def read_into(model: Any, folder: Path, files: str = "model*.safetensors") -> None:
     """Fills a model whose parameters are on the meta device. No dense copy of an FP4 layer is made."""
     tensors: dict[str, Tensor] = {}
-    for path in sorted(folder.glob("model*.safetensors")):
-        tensors |= load_file(path)
+    for path in sorted(folder.glob(files)):
+        tensors |= {} if ".fp16" in path.name else load_file(path)
     if not any("language_model." in name for name in model.state_dict()):  # the text part of a larger model
         tensors = {name.replace("language_model.", ""): tensor for name, tensor in tensors.items()}
     for name, layer in linears(model).items():
@@ -42,7 +42,8 @@ def read_into(model: Any, folder: Path) -> None:
                 raise InputError(f"{folder}: {name} does not have the shape that config.json gives it.")
             model.set_submodule(name, StoredFP4(weight, tensors.pop(f"{name}.bias", None)))
     model.load_state_dict(tensors, strict=False, assign=True)
-    model.tie_weights()
+    if hasattr(model, "tie_weights"):
+        model.tie_weights()
     if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise InputError(f"{folder} lacks {len(missing)} tensors, such as {missing[0]}: fetch it again.")
 
@@ -57,8 +58,8 @@ def _take_fp4(tensors: dict[str, Tensor], layer: str) -> FP4Weight | None:
     return FP4Weight(packed, tensors.pop(f"{layer}.weight_scale"), divisor.float().reshape(1))
 
 
-def write(model: Any, weights: dict[str, FP4Weight], folder: Path) -> None:
-    """Saves a dense transformers model with `weights` in place of those layers' own."""
+def with_fp4(model: nn.Module, weights: dict[str, FP4Weight]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A dense model's tensors with `weights` in place of those layers' own, and its `quantization_config`."""
     from compressed_tensors import quantization as ct  # takes seconds, and replicas never need it
 
     tensors = model.state_dict()
@@ -81,9 +82,15 @@ def write(model: Any, weights: dict[str, FP4Weight], folder: Path) -> None:
         quantization_status="compressed",
         ignore=[name for name in linears(model) if name not in weights],
     )
+    return tensors, config.model_dump(mode="json")
+
+
+def write(model: Any, weights: dict[str, FP4Weight], folder: Path) -> None:
+    """For a transformers model."""
+    tensors, config = with_fp4(model, weights)
     model.save_pretrained(folder, state_dict=tensors)
     path = folder / "config.json"
-    stored = json.loads(path.read_bytes()) | {"quantization_config": config.model_dump(mode="json")}
+    stored = json.loads(path.read_bytes()) | {"quantization_config": config}
     path.write_text(json.dumps(stored, indent=2))
 
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quant.nvfp4 import FP4Weight
 
+TEXT_STREAM = "encoder_hidden_states"
 # Servers fuse these, and then keep one global scale for all of them.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"))
 
@@ -29,6 +32,31 @@ class StoredFP4(nn.Module):
     @property
     def fp4(self) -> FP4Weight:
         return FP4Weight(self.weight_packed, self.weight_scale, self.weight_global_scale)
+
+
+@dataclass(frozen=True)
+class BlockCall:
+    """What a model passes to a block. A two-stream block also takes and returns the text's states."""
+
+    hidden: Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def on(self, hidden: Tensor) -> "BlockCall":
+        return replace(self, hidden=hidden)
+
+    def answer(self, hidden: Tensor) -> Any:
+        """`hidden`, in the form that the model expects back."""
+        return hidden if self.kwargs.get(TEXT_STREAM) is None else (self.kwargs[TEXT_STREAM], hidden)
+
+    def through(self, stack: Iterable[nn.Module]) -> "BlockCall":
+        """The call for the block after `stack`."""
+        call = self
+        for block in stack:
+            out = block(call.hidden, *call.args, **call.kwargs)
+            two = isinstance(out, tuple)
+            call = BlockCall(out[1], call.args, call.kwargs | {TEXT_STREAM: out[0]}) if two else call.on(out)
+        return call
 
 
 def blocks(model: nn.Module) -> dict[str, nn.Module]:

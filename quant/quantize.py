@@ -3,7 +3,7 @@
 import copy
 import fnmatch
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from conf.errors import InputError
 from conf.schema import EngineSettings
 from quant import rounding
 from quant.cpu.linear import CpuBF16Linear
-from quant.layers import blocks, linears, matrix, sibling_groups
+from quant.layers import TEXT_STREAM, BlockCall, blocks, linears, matrix, sibling_groups
 from quant.nvfp4 import BLOCK, FP4Weight, round_to_nearest
 from quant.swap import to_kernels
 
@@ -24,14 +24,6 @@ METHODS: dict[str, Callable[[Tensor, Tensor], FP4Weight]] = {
     "search": rounding.search,
     "nearest": lambda weight, _: round_to_nearest(weight),
 }
-
-
-@dataclass(frozen=True)
-class Call:
-    """How the model called a block, apart from the hidden states."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 def dense_layers(model: nn.Module, keep_dense: Sequence[str]) -> dict[str, str]:
@@ -84,18 +76,18 @@ def quantize(
     return results
 
 
-def _record_calls(model: nn.Module, run: Callable[[], object]) -> tuple[list[Tensor], dict[str, list[Call]]]:
+def _record_calls(model: nn.Module, run: Callable[[], object]) -> tuple[list[BlockCall], dict[str, list[BlockCall]]]:
     """Runs the model with its blocks switched off. Blocks may differ in their masks and rotations."""
     named = blocks(model)
-    states: list[Tensor] = []
-    calls: dict[str, list[Call]] = {name: [] for name in named}
+    states: list[BlockCall] = []
+    calls: dict[str, list[BlockCall]] = {name: [] for name in named}
 
-    def recorder(name: str) -> Callable[..., Tensor]:
-        def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def recorder(name: str) -> Callable[..., Any]:
+        def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            calls[name].append(call := BlockCall(hidden_states, args, kwargs))
             if name == next(iter(named)):
-                states.append(hidden_states)
-            calls[name].append(Call(args, kwargs))
-            return hidden_states
+                states.append(call)
+            return call.answer(hidden_states)
 
         return forward
 
@@ -110,7 +102,7 @@ def _record_calls(model: nn.Module, run: Callable[[], object]) -> tuple[list[Ten
 
 
 def _advance(
-    block: nn.Module, watched: list[str], states: list[Tensor], calls: list[Call], device: torch.device
+    block: nn.Module, watched: list[str], states: list[BlockCall], calls: list[BlockCall], device: torch.device
 ) -> dict[str, Tensor]:
     """Passes `states` through `block`, in place. Returns X.T @ X for the input of each watched layer."""
     hessians: dict[str, Tensor] = {}
@@ -122,7 +114,8 @@ def _advance(
 
     def watch(name: str) -> Callable[..., None]:
         def hook(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            gram = _gram(inputs[0].flatten(0, -2))
+            with torch.autocast(device.type, enabled=False):
+                gram = _gram(inputs[0].flatten(0, -2).float())
             hessians[name] = hessians[name].add_(gram) if name in hessians else gram
 
         return hook
@@ -130,7 +123,9 @@ def _advance(
     for name in watched:
         block.get_submodule(name).register_forward_pre_hook(watch(name))
     for index, call in enumerate(calls):
-        states[index] = block(states[index].float(), *call.args, **call.kwargs)
+        text = {TEXT_STREAM: states[index].kwargs[TEXT_STREAM]} if TEXT_STREAM in call.kwargs else {}
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):  # its other inputs are BF16
+            states[index] = BlockCall(states[index].hidden.float(), call.args, call.kwargs | text).through([block])
     return hessians
 
 

@@ -13,6 +13,7 @@ from upath import UPath
 
 from conf.errors import CheckError
 from conf.home import home
+from conf.transfer import download, upload
 
 MANIFEST = "seatrial.json"
 
@@ -44,8 +45,8 @@ class Artifacts:
         self.remove(id)
         clear_cache([id])
         yield (folder := self._local(id))
-        for path in () if self.is_local else folder.iterdir():
-            self._root.fs.put_file(str(path), (self._root / id / "model" / path.name).path)
+        if not self.is_local:
+            upload(folder, self._root / id / "model")
 
     def read(self, id: str, name: str) -> bytes:
         return (self._root / id / "model" / name).read_bytes()
@@ -62,9 +63,7 @@ class Artifacts:
                 _verify(folder, manifest_hash)
             except CheckError:  # not cached yet, cut short, or damaged since
                 shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                for path in (self._root / id / "model").glob("*"):
-                    self._root.fs.get_file(path.path, str(folder / path.name))
+                download(self._root / id / "model", folder)
                 _verify(folder, manifest_hash)
         return folder
 

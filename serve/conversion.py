@@ -9,6 +9,7 @@ from typing import Any
 from upath import UPath
 
 from conf.errors import InputError
+from conf.transfer import download
 from modeling import machine
 from modeling.export import Export
 from modeling.kinds import kind_of
@@ -38,7 +39,7 @@ def convert(
             figures["fidelity"] = export.to_fp4(out, submission.settings.quant)
         else:
             export.to_bf16(out)
-        figures["size_bytes"] = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+        figures["size_bytes"] = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
         return {"kind": kind, "artifact_hash": file_hash(out / MANIFEST), "figures": figures}
 
 
@@ -48,8 +49,7 @@ def _local(model: str, allowed: Sequence[str] | None) -> Iterator[tuple[str, Seq
         yield model, allowed
         return
     with tempfile.TemporaryDirectory() as scratch:
-        if not (files := [path for path in UPath(model).glob("*") if path.is_file()]):
+        download(UPath(model), Path(scratch))
+        if not any(Path(scratch).iterdir()):
             raise InputError(f"There is no model folder {model}.")
-        for path in files:
-            path.fs.get_file(path.path, str(Path(scratch) / path.name))
         yield scratch, allowed and [*allowed, scratch]

@@ -39,9 +39,9 @@ def tickets(tmp_path_factory):
 def start_loop(base, tickets):
     """The loop as a worker builds it, in this process."""
 
-    def start(out, *overrides):
-        defaults = [f"model.base={base}", f"data.train={tickets}", "train.steps=4", "train.batch_size=6"]
-        run = prepare_run(load("decision", [*defaults, f"out={out}", *overrides]))
+    def start(out, *overrides, recipe="decision"):
+        defaults = [f"model.base={base}", f"data.train={tickets}"] * (recipe == "decision")
+        run = prepare_run(load(recipe, [*defaults, "train.steps=4", "train.batch_size=6", f"out={out}", *overrides]))
         return Loop(run, Plan.from_json(run.read_plan()), out / "data", torch.device("cpu"))
 
     return start

@@ -23,12 +23,13 @@ class Gateway:
     def __init__(self, folder, *overrides):
         self.fleet = Fleet(Stores.from_environment(), Service("", flatten(load(None, overrides))))
         self.registry, self.folder = self.fleet.registry, folder
-        self.model = load_model(source := open_source(folder), source.manifest.kind, uncached())
+        self.kind = (source := open_source(folder)).manifest.kind
+        self.model = load_model(source, self.kind, uncached())
         self.dispatcher = Dispatcher(self.registry, self._call, None)
         self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
 
     def add(self, name="tickets", *overrides, precision="bf16", status=Status.DEPLOYED, **figures):
-        id = self.registry.create(str(self.folder), name, precision, load(None, ["kind=decision", *overrides])).id
+        id = self.registry.create(str(self.folder), name, precision, load(None, [f"kind={self.kind}", *overrides])).id
         with self.fleet.artifacts.creating(id) as out:
             shutil.copytree(self.folder, out)
         self.registry.update(id, artifact_hash="stored", figures=figures)

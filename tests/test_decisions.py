@@ -7,9 +7,10 @@ import transformers
 from safetensors.torch import save_file
 
 from conf.schema import EngineSettings
-from modeling.decision.request import Question, RequestError, TooLongError, parse_request
+from modeling.decision.request import Question, parse_request
 from modeling.export import Export
 from modeling.kinds import kind_of, load_model, uncached
+from modeling.request import RequestError, TooLongError
 from modeling.samples import read_samples
 from modeling.source import open_source
 from tests import tiny
@@ -84,7 +85,7 @@ def test_neither_other_requests_nor_other_questions_nor_ids_change_an_answer(joi
 
 def test_options_are_cached_by_content_within_a_bound(trained, joint):
     model = load(trained / "model", EngineSettings(activations="fp32", prefix_cache_mb=0, option_cache=12))
-    backbone = model.network.backbone
+    backbone = model.backbone
     ask(model, tiny.REQUESTS[1])
     before = backbone.tokens_computed
     assert numbers(ask(model, REQUEST)[0]) == pytest.approx(numbers(ask(joint, REQUEST)[0]), abs=1e-5)

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from conf.errors import CheckError, InputError
 from conf.schema import QuantSettings
+from modeling.agreement import Agreement
 from modeling.export import Export
-from modeling.fidelity import compare
-from modeling.kinds import distributions, load_model, uncached
+from modeling.kinds import load_model, outputs, uncached
 from modeling.network import load_network
 from modeling.reload import check_reload
 from modeling.samples import Samples
@@ -43,7 +43,7 @@ def stock_logits(model):
 
 
 def answers(folder):
-    return distributions(load_model(open_source(folder), "decision", uncached()), SAMPLES.validation)
+    return outputs(load_model(open_source(folder), "decision", uncached()), SAMPLES.validation)
 
 
 def foreign_adapter(base, out, **config):
@@ -75,12 +75,14 @@ def test_gpt2_with_its_transposed_layers_quantises(tmp_path):
 
 def test_gptq_is_kept_only_if_it_lowers_held_out_kl(trained, tmp_path):
     report = fp4(trained / "model", tmp_path / "auto")
-    assert report["method"] == min(["gptq", "search"], key=report["held_out_kl"].get)
+    assert report["method"] == min(["gptq", "search"], key=report["held_out_error"].get)
     assert report["kl"] < fp4(trained / "model", tmp_path / "nearest", method="nearest")["kl"]
 
 
 def test_a_failed_gate_says_which_layers_to_keep_dense_and_leaves_nothing(trained, tmp_path):
-    with pytest.raises(CheckError, match=r"KL .* > 1e-09.*quant.keep_dense=\[model.layers.\d,model.layers.\d\]"):
+    with pytest.raises(
+        CheckError, match=r"KL > quant.max_kl=1e-09.*quant.keep_dense=\[model.layers.\d,model.layers.\d\]"
+    ):
         fp4(trained / "model", tmp_path / "out", max_kl=1e-9)
     assert not list(tmp_path.glob("*out*"))
     assert len(fp4(trained / "model", tmp_path / "out", keep_dense=["model.layers.0"])["dense_layers"]) == 7
@@ -129,7 +131,7 @@ def test_a_merged_tune_keeps_its_gain_over_the_base_in_fp4(trained, tmp_path):
     weights = untuned / "adapter_model.safetensors"
     save_file({name: torch.zeros_like(tensor) for name, tensor in load_file(weights).items()}, weights)
     tuned = answers(trained / "model")
-    assert compare(tuned, answers(tmp_path / "fp4")).kl < compare(tuned, answers(untuned)).kl / 10
+    assert Agreement.of(tuned, answers(tmp_path / "fp4")).kl < Agreement.of(tuned, answers(untuned)).kl / 10
 
 
 def test_an_adapter_with_many_target_paths_loads(tmp_path):

@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from train.plan import SAMPLES
+from modeling.samples import SAMPLES
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"

@@ -68,11 +68,12 @@ class Loop:
 
     def step(self) -> dict[str, Any]:
         """One update. Returns what this worker saw of it."""
-        state, rows, backbone = self.state, self.rows["train"], self.recipe.model.network.backbone
-        started, tokens = time.perf_counter(), backbone.tokens_computed
+        state, rows = self.state, self.rows["train"]
+        started, tokens = time.perf_counter(), self.recipe.tokens
         batch = rows.read(batch_at(state.position, self.settings.batch_size, len(rows), self.settings.seed))
+        batch = [row | {"position": position} for position, row in enumerate(batch, state.position)]
         state.optimizer.zero_grad()
-        loss, samples = self.parallel.backward(batch)
+        terms, samples = self.parallel.backward(batch)
         sums = {name: _absolute_sum(group.parameters) for name, group in self.groups.items()}
         norm = parallel.whole(torch.nn.utils.clip_grad_norm_(state.parameters.values(), self.settings.max_grad_norm))
         if not math.isfinite(norm):
@@ -81,12 +82,12 @@ class Loop:
         state.scheduler.step()
         state.step, state.position = state.step + 1, state.position + len(batch)
         return {
-            "loss": loss,
+            "terms": terms,
             "samples": samples,
             "grad_norm": norm.item(),
             "grad_abs_sum": sums,
-            "tokens": backbone.tokens_computed - tokens,
-            "schedule": backbone.schedule,
+            "tokens": self.recipe.tokens - tokens,
+            "schedule": self.recipe.schedule,
             "rematerialize": self.parallel.rematerialized,
             "scheduler_step": state.scheduler.last_epoch,
             "seconds": time.perf_counter() - started,
@@ -116,12 +117,17 @@ class Loop:
         self.run.append(files.RECEIPTS, [step | {"attempt": attempt} | {k: s[k] for k in keys} for s in seen])
         row = step | {
             "epoch": (self.state.position - 1) // len(self.rows["train"]),
-            "loss": sum(s["loss"] for s in seen),
+            **{name: sum(s["terms"][name] for s in seen) for name in mine["terms"]},
             "grad_norm": mine["grad_norm"],
             "tokens": sum(s["tokens"] for s in seen),
             "seconds": max(s["seconds"] for s in seen),
         }
         row |= {key: max(s["memory"][key] for s in seen) for key in mine["memory"]}
+        row |= {  # the same, as the logs of other trainers name them
+            "grad_norm_max": row["grad_norm"],
+            "avg_micro_time_s": row["seconds"] / self.parallel.passes,
+            "peak_memory_gib": row[next(iter(mine["memory"]))] / 2**30,
+        }
         for name, rate in zip(self.groups, self.state.scheduler.get_last_lr(), strict=True):
             row |= {f"lr_{name}": rate, f"grad_abs_sum_{name}": mine["grad_abs_sum"][name]}
         self.run.append(files.METRICS, [row])

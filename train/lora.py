@@ -1,9 +1,6 @@
 """A frozen language model with a new adapter: the start of every recipe that tunes one."""
 
-from pathlib import Path
-
 import torch
-from peft.tuners.lora import LoraLayer
 
 from conf.errors import InputError
 from conf.schema import Settings
@@ -17,6 +14,8 @@ from quant.checkpoint import is_fp4
 
 def check_base(settings: Settings, base: Source) -> str:
     """Returns the schedule that the run will follow."""
+    if settings.model.full:
+        raise InputError(f"model.full=true is not valid here: the {settings.recipe} recipe trains an adapter.")
     if base.adapter:
         raise InputError(f"model.base={base.folder} is an adapter: name a full model.")
     if is_fp4(base.weights) and settings.train.strategy == "fsdp":
@@ -37,18 +36,5 @@ class LoraBase:
             place(decoder, device, engine, fuse=False)
         elif engine.activations == "fp32":  # FSDP shards plain parameters, and moves each shard itself
             decoder.float()
-        self._adapted = adapter.create(stock, settings.model).eval()
-        config = self._adapted.active_peft_config
-        config.base_model_name_or_path = base.base
-        config.revision = None if base.base_revision.startswith("sha256:") else base.base_revision
+        self.adapter = adapter.Trainable(stock, settings.model, base)
         self.network = Network(stock, Backbone(decoder, device, settings.train.schedule == "prefix"))
-
-    def train(self, mode: bool) -> None:
-        """Only the adapter drops out. The base's own dropout would differ between a tree and its paths."""
-        for module in self._adapted.modules():
-            if isinstance(module, LoraLayer):
-                module.lora_dropout.train(mode)
-
-    def save(self, folder: Path) -> None:
-        self._adapted.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mes
 from torch.utils.checkpoint import checkpoint
 
 from conf.schema import TrainSettings
-from quant.layers import blocks
 from train.data.order import share_out
 from train.data.staging import Row, Rows
 from train.recipe import Recipe
@@ -63,10 +63,11 @@ class Parallel:
         self._most_rows = settings.micro_batch_size or -(-settings.batch_size // workers())
         bf16 = settings.precision == "bf16" or (settings.precision == "auto" and device.type == "cuda")
         self._autocast = functools.partial(torch.autocast, device.type, torch.bfloat16, enabled=bf16)
+        self.passes = len(share_out(settings.batch_size, workers(), 0, self._most_rows))  # in a step
         self._block_calls = 0
         self.rematerialized = False  # as observed in the last step, whatever the settings say
 
-        layers = list(blocks(recipe.model).values())
+        layers = recipe.layers()
         layers[-1].forward = self._counted(layers[-1].forward)
         for layer in layers if settings.rematerialize else ():
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -88,20 +89,21 @@ class Parallel:
 
         return counted
 
-    def backward(self, batch: Sequence[Row]) -> tuple[float, int]:
-        """Leaves the gradient of the batch's mean loss. Returns this worker's part of that loss, and its rows."""
+    def backward(self, batch: Sequence[Row]) -> tuple[dict[str, float], int]:
+        """Leaves the gradient of the batch's mean loss. Returns this worker's part of each term, and its rows."""
         pieces = share_out(len(batch), workers(), rank(), self._most_rows)
-        count, total = self.recipe.count(batch), 0.0
+        count, totals = self.recipe.count(batch), defaultdict[str, float](float)
         for piece in pieces:
             no_sync = getattr(self._module, "no_sync", None) if piece is not pieces[-1] else None
             with (no_sync or contextlib.nullcontext)():
                 with self._autocast():  # a worker without rows still takes part, with a weight of zero
-                    loss = self._module([batch[i] for i in piece] or batch[:1]) * (min(1, len(piece)) / count)
-                calls = self._block_calls
-                (loss * workers()).backward()  # the workers' gradients are averaged
+                    terms = self._module([batch[i] for i in piece] or batch[:1])
+                calls, weight = self._block_calls, min(1, len(piece)) / count
+                (terms["loss"] * weight * workers()).backward()  # the workers' gradients are averaged
             self.rematerialized = self._block_calls > calls
-            total += loss.item()
-        return total, sum(map(len, pieces))
+            for name, term in terms.items():
+                totals[name] += term.item() * weight
+        return dict(totals), sum(map(len, pieces))
 
     def predict(self, rows: Rows) -> list[Any]:
         mine = []

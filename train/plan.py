@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-import conf
 from conf.errors import InputError
 from conf.home import home
 from conf.load import flatten, restore
@@ -27,7 +26,6 @@ from train.run_folder import RunFolder
 
 log = logging.getLogger("seatrial")
 
-SAMPLES = Path(conf.__file__).parent / "samples"
 SPLITS = "train", "validation", "test"
 STEP_TOKENS, STEP_ROWS = 640, (8, 64)  # so that a step takes about as long on any data
 # These cannot change the weights. A file's path does not matter either: the hash of its rows does.
@@ -63,7 +61,7 @@ class Plan:
         values = {
             key: value
             for key, value in flatten(self.settings).items()
-            if key.partition(".")[0] in ("recipe", "model", "data", "train") and key not in _FREE
+            if key.partition(".")[0] in ("recipe", "model", "data", "train", "image", "fusion") and key not in _FREE
         }
         return values | {f"data.{s}": f"rows {self.data[s].hash[:12]}" if s in self.data else None for s in SPLITS}
 
@@ -80,12 +78,11 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
     """Reads and checks all data, and stages it in `folder`."""
     settings = copy.deepcopy(settings)
     data, train = settings.data, settings.train
-    if data.train is None:
-        data.train = str(SAMPLES / f"{settings.recipe}_train.jsonl")
-        data.test = data.test or str(SAMPLES / f"{settings.recipe}_test.jsonl")
-        train.epochs = train.epochs or 1
     base = open_source(settings.model.base, settings.model.revision)
     intake = RECIPES[settings.recipe].intake(settings, base)
+    if data.train is None:
+        sample = intake.sample()
+        data.train, data.test, train.epochs = sample["train"], data.test or sample.get("test"), train.epochs or 1
     settings.model.base, settings.model.revision, train.schedule = (
         base.base,
         base.base_revision,

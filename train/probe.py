@@ -102,7 +102,7 @@ def _probe(full: Plan, staged: Path, location: str, report: dict[str, Any]) -> N
 
 def _short_plan(full: Plan, longest: Rows, folder: Path) -> Plan:
     settings = copy.deepcopy(full.settings)
-    settings.train.steps, settings.train.warmup = STEPS, 0
+    settings.train = replace(settings.train, steps=STEPS, warmup=0, delay=0, head_warmup=None, head_delay=0)
     folder.mkdir()
     parts = {"train": longest, "validation": longest.select(range(min(4, len(longest))))}
     for split, rows in parts.items():

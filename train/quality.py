@@ -11,7 +11,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
 from modeling.decision.request import parse_questions
-from modeling.kinds import Model
+from modeling.kind import Model
 from train.data.staging import Row
 
 BINS = 15
@@ -51,7 +51,7 @@ def targets(row: Row) -> Iterator[tuple[str, tuple[str, ...], np.ndarray]]:
 
 
 def predict(model: Model, rows: Sequence[Row]) -> list[Prediction]:
-    outputs = model.distributions([model.encode(row["input"]) for row in rows])
+    outputs = model.outputs([model.encode(row["input"]) for row in rows])
     expected = (target for row in rows for target in targets(row))
     return [Prediction(*target, output.numpy()) for target, output in zip(expected, outputs, strict=True)]
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from conf.schema import Settings
 from modeling.source import Source
-from train.data.staging import Reader, Row
+from quant.layers import blocks
+from train.data.staging import Reader, Row, Rows
 from train.schedule import Schedule
 
 
@@ -29,11 +30,14 @@ class Intake:
     encode: Callable[[Any], Any]  # raises InputError for an input that the model cannot take
     schedule: str  # the one that the base allows: prefix or plain
     groups: tuple[str, ...]  # the names of the parameter groups
+    sample: Callable[[], dict[str, str]]  # split -> file, for a run without `data.train`
 
 
 class Recipe(nn.Module, ABC):
     kind: ClassVar[str]
-    model: Any  # a module, and a `modeling.kinds.Model`
+    model: Any  # a module, and a `modeling.kind.Model`
+    schedule: str  # as it really computes: prefix or plain
+    tokens: int = 0  # computed so far
 
     @abstractmethod
     def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
@@ -51,8 +55,8 @@ class Recipe(nn.Module, ABC):
         """The number of terms in the loss. The loop divides by its sum over the whole global batch."""
 
     @abstractmethod
-    def forward(self, rows: Sequence[Row]) -> Tensor:
-        """The loss, summed over its terms."""
+    def forward(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        """The `loss` summed over its terms, and any parts of it to log. A training row has its `position`."""
 
     @abstractmethod
     def predict(self, rows: Sequence[Row]) -> list[Any]:
@@ -66,9 +70,18 @@ class Recipe(nn.Module, ABC):
     @abstractmethod
     def metrics(predictions: list[Any]) -> dict[str, float]: ...
 
-    @abstractmethod
-    def head_drift(self, rows: Sequence[Row]) -> float:
+    @staticmethod
+    def score(model: Any, rows: Rows) -> dict[str, float]:
+        """Figures of an exported model, where the recipe has any that need no training state."""
+        return {}
+
+    def head_drift(self, rows: Sequence[Row]) -> float | None:
         """The most that an output moves between a BF16 head and the FP32 one."""
+        return None
+
+    def layers(self) -> list[nn.Module]:
+        """The units of rematerialisation and of sharding."""
+        return list(blocks(self.model).values())
 
     @abstractmethod
-    def save(self, folder: Path) -> None: ...
+    def save(self, to: Path) -> None: ...

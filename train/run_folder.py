@@ -11,6 +11,7 @@ from typing import Any
 from upath import UPath
 
 from conf.errors import InputError
+from conf.transfer import upload
 
 FORMAT_VERSION = 1
 PLAN, RESULT, ERROR = "run.json", "result.json", "error.json"
@@ -98,8 +99,7 @@ class RunFolder:
             return
         with tempfile.TemporaryDirectory() as scratch:
             yield Path(scratch)
-            for path in Path(scratch).iterdir():
-                target.fs.put_file(str(path), (target / path.name).path)
+            upload(Path(scratch), target)
 
     @contextmanager
     def local(self, name: str) -> Iterator[Path]:

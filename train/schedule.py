@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from conf.schema import TrainSettings
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -12,6 +14,19 @@ class Schedule:
     steps: int
     warmup: int = 0
     delay: int = 0
+
+    @classmethod
+    def of_body(cls, settings: TrainSettings) -> "Schedule":
+        return cls._in_shares(settings.lr, settings.steps or 0, settings.warmup, settings.delay)
+
+    @classmethod
+    def of_head(cls, settings: TrainSettings) -> "Schedule":
+        warmup = settings.warmup if settings.head_warmup is None else settings.head_warmup
+        return cls._in_shares(settings.head_lr, settings.steps or 0, warmup, settings.head_delay)
+
+    @classmethod
+    def _in_shares(cls, peak: float, steps: int, warmup: float, delay: float) -> "Schedule":
+        return cls(peak, steps, round(warmup * steps), round(delay * steps))
 
     def __call__(self, step: int) -> float:
         """`step` counts the updates made so far."""

@@ -23,10 +23,8 @@ from modeling import machine
 from modeling.kinds import load_model
 from modeling.reload import check_reload
 from modeling.source import stored_source
-from train import quality
 from train import run_folder as files
 from train.audit import audit
-from train.evaluate import predict
 from train.loop import Loop
 from train.plan import Plan
 from train.progress import following
@@ -111,10 +109,11 @@ def score(run: RunFolder, exports: list[Callable[[], Path]], engine: EngineSetti
 
     def work(fetch: Callable[[], Path]) -> dict[str, float]:
         plan = Plan.from_json(run.read(files.PLAN))
-        model = load_model(stored_source(fetch()), RECIPES[plan.settings.recipe].kind, engine)
+        recipe = RECIPES[plan.settings.recipe]
+        model = load_model(stored_source(fetch()), recipe.kind, engine)
         with run.local(files.DATA) as data:
             rows = plan.splits(data)
-            return quality.metrics(predict(model, rows.get("test") or rows["validation"]))
+            return recipe.score(model, rows.get("test") or rows["validation"])
 
     if run.is_local and not ray.cluster_resources().get("GPU"):
         machine.claim()

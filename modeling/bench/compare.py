@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from conf.schema import EngineSettings
-from modeling import fidelity, machine
+from modeling import machine
+from modeling.agreement import Agreement
 from modeling.bench.measure import MIN_SECONDS, measure
 from modeling.bench.subjects import Subject, from_config, from_folder
+from modeling.kind import Fidelity
 
 
 def bare_config(name: str) -> Path | None:
@@ -24,8 +26,8 @@ def bare_config(name: str) -> Path | None:
     return path / "config.json" if [file.name for file in path.glob("*")] == ["config.json"] else None
 
 
-def compare_folders(folders: dict[str, Path], engine: EngineSettings) -> dict[str, Any]:
-    return _compare({name: partial(from_folder, folder, engine) for name, folder in folders.items()}, engine)
+def compare_folders(folders: dict[str, Path], fidelity: type[Fidelity], engine: EngineSettings) -> dict[str, Any]:
+    return _compare({name: partial(from_folder, folder, engine) for name, folder in folders.items()}, fidelity, engine)
 
 
 def compare_random(config: Path, engine: EngineSettings, seconds: float = MIN_SECONDS) -> dict[str, Any]:
@@ -35,20 +37,24 @@ def compare_random(config: Path, engine: EngineSettings, seconds: float = MIN_SE
         "fp4": partial(from_config, config, True, False, engine),
         "fp4_padded": partial(from_config, config, True, True, EngineSettings()),
     }
-    return _compare(dict(loaders), engine, seconds) | {"weights": "random"}
+    return _compare(dict(loaders), Agreement, engine, seconds) | {"weights": "random"}
 
 
 def _compare(
-    loaders: dict[str, Callable[[torch.device], Subject]], engine: EngineSettings, seconds: float = MIN_SECONDS
+    loaders: dict[str, Callable[[torch.device], Subject]],
+    fidelity: type[Fidelity],
+    engine: EngineSettings,
+    seconds: float = MIN_SECONDS,
 ) -> dict[str, Any]:
     results = {}
     for name, load in loaders.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[name] = process.submit(measure, load, engine.threads, seconds).result()
-    answers = {name: [*map(torch.tensor, result.pop("probabilities"))] for name, result in results.items()}
+    answers = {name: [*map(torch.tensor, result.pop("outputs"))] for name, result in results.items()}
+    found: Any = fidelity.of(answers["bf16"], answers["fp4"])
     return {
         "results": results,
-        "fidelity": asdict(fidelity.compare(answers["bf16"], answers["fp4"])),
+        "fidelity": asdict(found) | {"summary": str(found)},
         "device": results["bf16"]["device"],
         "engine": asdict(engine),
         "versions": machine.versions(),
@@ -73,7 +79,7 @@ def rows(report: dict[str, Any]) -> list[list[str]]:
 
 
 def notes(report: dict[str, Any]) -> list[str]:
-    results, found = report["results"], report["fidelity"]
+    results = report["results"]
     lines = [f"On {report['device']}."]
     lines += [f"{name} ran: {'; '.join(result['kernels'])}." for name, result in results.items()]
     for other in (name for name in results if name != "fp4"):
@@ -82,7 +88,4 @@ def notes(report: dict[str, Any]) -> list[str]:
             for size, batch in results["fp4"]["batches"].items()
         )
         lines.append(f"fp4 against {other}, requests/s: {', '.join(ratios)}.")
-    return [
-        *lines,
-        f"fp4 agrees with bf16 on {found['agreement']:.1%} of {found['answers']} answers; KL {found['kl']:.4f}.",
-    ]
+    return [*lines, f"fp4 against bf16: {report['fidelity']['summary']}."]

@@ -25,7 +25,7 @@ def measure(load: Callable[[torch.device], Subject], threads: int | None, least_
     before, started = _resident(device), time.perf_counter()
     subject = load(device)
     load_s = time.perf_counter() - started
-    probabilities = [row.tolist() for item in subject.inputs for row in subject.run([item])]
+    outputs = [row.tolist() for item in subject.inputs for row in subject.run([item])]
     layers = [layer for block in blocks(subject.decoder).values() for layer in linears(block).values()]
     result = {
         "device": machine.describe(device),
@@ -34,7 +34,7 @@ def measure(load: Callable[[torch.device], Subject], threads: int | None, least_
         "resident_bytes": _resident(device) - before,
         "weight_bytes": _bytes([subject.decoder]),
         "linear_bytes": _bytes(layers),
-        "probabilities": probabilities,
+        "outputs": outputs,
     }
     gc.freeze()  # as a replica does
     return (

@@ -30,7 +30,7 @@ LABELS = 4
 class Subject:
     decoder: nn.Module
     inputs: list[Any]
-    run: Callable[[Sequence[Any]], list[Tensor]]  # from inputs to probabilities on the CPU
+    run: Callable[[Sequence[Any]], list[Tensor]]  # from inputs to outputs on the CPU
 
 
 def from_folder(folder: Path, engine: EngineSettings, device: torch.device) -> Subject:
@@ -40,9 +40,7 @@ def from_folder(folder: Path, engine: EngineSettings, device: torch.device) -> S
     model = load_model(source, source.manifest.kind, replace(engine, prefix_cache_mb=0), device)
     bodies = read_samples(folder, source.manifest.kind).validation
     inputs = [bodies[index % len(bodies)] for index in range(min(INPUTS, max(8, len(bodies) // 8 * 8)))]
-    return Subject(
-        model.network.backbone.decoder, inputs, lambda batch: model.distributions([*map(model.encode, batch)])
-    )
+    return Subject(model.stock, inputs, lambda batch: model.outputs([*map(model.encode, batch)]))
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,20 +10,11 @@ from torch import Tensor, nn
 from conf.errors import InputError
 from conf.schema import EngineSettings
 from modeling.decision import joint, readout
-from modeling.decision.request import MAX_REQUEST_TOKENS, Request, TooLongError, parse_request
+from modeling.decision.request import MAX_REQUEST_TOKENS, Request, parse_request
 from modeling.network import Network, load_config, load_tokenizer
+from modeling.request import TooLongError
 from modeling.source import Source
 from modeling.tree import tree_size
-
-_GENERAL_QUESTIONS = (
-    {"type": "noul", "instructions": "Does the writer ask for something?"},
-    {
-        "type": "choice",
-        "instructions": "What is the text mainly about?",
-        "criteria": dict.fromkeys(["money", "travel", "science", "software", "daily life"]),
-    },
-    {"type": "score", "instructions": "How formal is it?", "criteria": ["casual", "neutral", "formal"]},
-)
 
 
 @dataclass(frozen=True)
@@ -64,7 +54,7 @@ class Encoder:
 class DecisionModel(nn.Module):
     def __init__(self, network: Network, source: Source, engine: EngineSettings, head: str | None = None) -> None:
         super().__init__()
-        self.network, self.backbone = network, network.backbone
+        self._network, self.backbone = network, network.backbone
         self.encode = Encoder(source, head)
         self.head: joint.JointHead | readout.ReadoutHead
         if self.encode.head == "joint":
@@ -75,18 +65,22 @@ class DecisionModel(nn.Module):
             self.head = readout.ReadoutHead(network.stock, self.encode.config)
         self.head.to(self.backbone.device)
 
+    @property
+    def stock(self) -> Any:
+        return self._network.stock
+
     def forward(self, batch: Sequence[Encoded]) -> Tensor:
         """Logits [the questions of all requests, most options], padded with -inf."""
         return self.head(self.backbone, [prompt for encoded in batch for prompt in encoded.prompts])
 
     @torch.no_grad()
-    def distributions(self, batch: Sequence[Encoded]) -> list[Tensor]:
+    def outputs(self, batch: Sequence[Encoded]) -> list[Tensor]:
         """For each question of each request, the probabilities of its options."""
         counts = [len(q.criteria) for encoded in batch for q in encoded.request.questions.values()]
         return [row[:count] for row, count in zip(self(batch).cpu().double().softmax(-1), counts, strict=True)]
 
     def run(self, batch: Sequence[Encoded]) -> list[dict[str, Any]]:
-        rows = iter(self.distributions(batch))
+        rows = iter(self.outputs(batch))
         return [
             {
                 "answers": {name: q.answer(next(rows).tolist()) for name, q in encoded.request.questions.items()},
@@ -94,11 +88,3 @@ class DecisionModel(nn.Module):
             }
             for encoded in batch
         ]
-
-    @staticmethod
-    def ask_about(text: str, index: int) -> dict[str, Any]:
-        """A request for a model that brings no samples of its own."""
-        return {"state": text, "questions": {"q": _GENERAL_QUESTIONS[index % len(_GENERAL_QUESTIONS)]}}
-
-    def save_head(self, folder: Path) -> None:
-        self.head.save(folder)

@@ -15,7 +15,8 @@ from transformers import decision
 
 from conf.errors import InputError
 from modeling.backbone import Backbone
-from modeling.decision.request import MAX_OPTIONS, Request, RequestError, check_length
+from modeling.decision.request import MAX_OPTIONS, Request, check_length
+from modeling.request import RequestError
 from modeling.source import Source
 from modeling.tree import Path
 

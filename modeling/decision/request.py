@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from conf.errors import InputError
+from modeling.request import RequestError, TooLongError
 
 MAX_QUESTIONS = 128
 MAX_OPTIONS = 255
@@ -13,21 +13,6 @@ MAX_LEVELS = 10
 MAX_PATH_TOKENS = 8192  # a state and one question
 MAX_REQUEST_TOKENS = 32768  # with each shared prefix counted once
 MAX_CHARACTERS = 16 * MAX_PATH_TOKENS  # of one text: refused before it is tokenised
-
-
-class RequestError(InputError):
-    """`location` is the way to the faulty field."""
-
-    def __init__(self, location: tuple[str, ...], problem: str) -> None:
-        super().__init__(location, problem)
-        self.location, self.problem = location, problem
-
-    def __str__(self) -> str:
-        return f"{'.'.join(self.location)} {self.problem}"
-
-
-class TooLongError(RequestError):
-    """Input is never cut: a server refuses it, and training leaves the row out and says so."""
 
 
 @dataclass(frozen=True)

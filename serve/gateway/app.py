@@ -20,6 +20,7 @@ from serve.gateway.wire import ApiError, Json
 PAGE = Path(__file__).parent.parent / "page"
 PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
 
+OPENAI_ROUTES = ("/v1/images/generations",)
 _ERRORS: dict[type[Exception], tuple[int, str]] = {
     UnknownSubmissionError: (404, "submission_not_found"),
     WrongStatusError: (409, "wrong_status"),
@@ -49,12 +50,12 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> Fa
     for asset in ("page.css", "page.js", "draw.js"):
         serve_file(f"/{asset}", asset)
 
-    async def explain(_: Request, error: Exception) -> Response:
+    async def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = ApiError(error.status_code, "invalid_request", error.detail, dict(error.headers or {}))
         elif not isinstance(error, ApiError):
             error = ApiError(*next(reply for kind, reply in _ERRORS.items() if isinstance(error, kind)), str(error))
-        return error.response()
+        return error.openai_response() if request.url.path in OPENAI_ROUTES else error.response()
 
     for kind in (ApiError, HTTPException, *_ERRORS):
         app.add_exception_handler(kind, explain)

@@ -78,7 +78,9 @@ class Dispatcher:
         choices = [known] if known else self.routes.ranked(name, user)
         choices = choices or [await asyncio.to_thread(self._look_up, name, is_check)]
         if choices[0].kind != kind:
-            raise ApiError(400, "invalid_request", f"{model} is a {choices[0].kind} model, and has another route.")
+            raise ApiError(
+                400, "invalid_request", f"{model} is of the kind {choices[0].kind}, which has another route."
+            )
         return choices
 
     def _look_up(self, model: str, is_check: bool) -> Submission:

@@ -2,28 +2,20 @@
 
 import asyncio
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from load_tests.traffic import CHECK_HEADER, SUBMISSION_HEADER
-from modeling.decision.request import RequestError, TooLongError, parse_request
+from modeling.request import RequestError, TooLongError
 from registry.store import Registry
 from serve.gateway.access import Keys, Signer, refuse_other_origins
 from serve.gateway.dispatch import Dispatcher
+from serve.gateway.requests import Asked, ImagesRequest, SystemOneRequest
 from serve.gateway.wire import ApiError, InvalidError, Json, documented, read
-from serve.routing import DEFAULT_ALIAS
 
 USER_HEADER = "x-seatrial-user"
-
-
-class SystemOneRequest(BaseModel):
-    model: str = Field(DEFAULT_ALIAS, description="A name or a submission's id.")
-    state: Any = Field(description="A string, an object or an array.")
-    questions: dict[str, Any] = Field(description="By id: a `type`, `instructions` and `criteria` each.")
-    user: Any = Field(None, description="The same user keeps getting the same submission of a name.")
-    assets: Any = Field(None, description="Refused: models take text only.")
 
 
 class Feedback(BaseModel):
@@ -38,16 +30,13 @@ class Feedback(BaseModel):
 def inference_routes(dispatcher: Dispatcher, registry: Registry, keys: Keys) -> APIRouter:
     router, signer = APIRouter(), Signer(registry.secret())
 
-    @router.post("/v1/systemone", openapi_extra=documented(SystemOneRequest))
-    async def decide(request: Request) -> Response:
-        """A probability for every allowed answer to each question about a state."""
+    async def answer(request: Request, kind: str, schema: type[Asked]) -> Response:
         if not (is_check := signer.is_secret(request.headers.get(CHECK_HEADER))):
             keys.allow_inference(request)
-        given = await read(request, SystemOneRequest)
+        given = await read(request, schema)
         user = request.headers.get(USER_HEADER) or (None if given.user is None else str(given.user))
         try:
-            body = parse_request(dict(given)).wire()
-            submission, reply = await dispatcher.answer(given.model, "decision", body, user, is_check)
+            submission, reply = await dispatcher.answer(given.model, kind, given.body(), user, is_check)
         except TooLongError as error:
             raise ApiError(413, "request_too_large", f"{error}.") from None
         except RequestError as error:
@@ -55,8 +44,18 @@ def inference_routes(dispatcher: Dispatcher, registry: Registry, keys: Keys) -> 
         request_id = signer.request_id(submission.id)
         return Json(
             {"model": submission.name, **reply, "x_submission": submission.id, "x_request_id": request_id},
-            headers={"x-typesafe-request-id": request_id, SUBMISSION_HEADER: submission.id},
+            headers={given.id_header: request_id, SUBMISSION_HEADER: submission.id},
         )
+
+    @router.post("/v1/systemone", openapi_extra=documented(SystemOneRequest))
+    async def decide(request: Request) -> Response:
+        """A probability for every allowed answer to each question about a state."""
+        return await answer(request, "decision", SystemOneRequest)
+
+    @router.post("/v1/images/generations", openapi_extra=documented(ImagesRequest))
+    async def draw(request: Request) -> Response:
+        """Pictures for a prompt, as PNG."""
+        return await answer(request, "image", ImagesRequest)
 
     @router.get("/v1/models")
     async def models(request: Request) -> Response:

@@ -32,6 +32,18 @@ class ApiError(Exception):
     def response(self) -> Response:
         return Json({"detail": self.detail}, self.status, self.headers)
 
+    def openai_response(self) -> Response:
+        """OpenAI's shape, in which a malformed request is a 400."""
+        fault = self.detail[0] if isinstance(self.detail, list) else None
+        field = ".".join(map(str, fault["loc"][1:])) if fault else ""
+        error = {
+            "message": str(self) if str(self).startswith(field) else f"{field}: {self}",
+            "type": "invalid_request_error" if self.status < 500 else "server_error",
+            "param": field or None,
+            "code": "invalid_request" if fault else self.detail["error_type"],
+        }
+        return Json({"error": error}, 400 if fault else self.status, self.headers)
+
 
 class InvalidError(ApiError):
     """A 422, with the list of faults that FastAPI gives."""

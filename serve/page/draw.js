@@ -82,10 +82,12 @@ export function precisions(chosen, submissions) {
     Accuracy: (s) => percent(s.quality?.accuracy),
     Agreement: (s) => percent(s.fidelity?.agreement),
     KL: (s) => fixed(s.fidelity?.kl, 4),
+    "PSNR, dB": (s) => fixed(s.fidelity?.psnr, 1),
     "p50 ms": (s) => latency(s, "p50"),
     "p95 ms": (s) => latency(s, "p95"),
   };
-  return table(["", "BF16", "FP4"], Object.entries(rows).map(([name, read]) => [name, ...pair.map(read)]));
+  const cells = Object.entries(rows).map(([name, read]) => [name, ...pair.map(read)]);
+  return table(["", "BF16", "FP4"], cells.filter(([, bf16, fp4]) => bf16 ?? fp4));
 }
 
 export function leaderboard(names) {
@@ -95,6 +97,11 @@ export function leaderboard(names) {
     ["Submission", "Rating", "95% interval", "Votes", "Thumbs up"],
     rows.map((r) => [r.id, fixed(r.rating), `${fixed(r.low)} to ${fixed(r.high)}`, r.votes, percent(r.thumbs_up_rate, 0)]),
   );
+}
+
+export function picture(reply) {
+  const image = element("img", { src: `data:image/png;base64,${reply.data[0].b64_json}`, alt: "What the model drew" });
+  return element("div", {}, image, faint(`Seed ${reply.data[0].x_seed}. Answered by ${reply.x_submission}.`));
 }
 
 export function answers(reply) {

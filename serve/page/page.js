@@ -15,6 +15,7 @@ const $ = (id) => document.getElementById(id);
 const busy = new Set(); // submissions with an action under way
 const drawn = new Map();
 let exampleOf = null;
+let kinds = {}; // of the names and ids that can be asked
 
 async function api(path, body) {
   const key = sessionStorage.getItem("key");
@@ -26,7 +27,7 @@ async function api(path, body) {
   const reply = await response.json();
   if (response.ok) return reply;
   if (response.status === 401 || response.status === 403) $("key-form").hidden = false;
-  throw new Error(reply.detail.message ?? reply.detail.map((fault) => fault.msg).join("; "));
+  throw new Error(reply.error?.message ?? reply.detail.message ?? reply.detail.map((fault) => fault.msg).join("; "));
 }
 
 function notify(message, source) {
@@ -73,8 +74,9 @@ function showDetail(submission, submissions) {
   show("precisions", [id, submissions], () => draw.precisions(submission, submissions));
   if (example && exampleOf !== id) {
     exampleOf = id;
-    $("state").value = typeof example.state === "string" ? example.state : JSON.stringify(example.state);
-    $("questions").value = JSON.stringify(example.questions, null, 1);
+    const text = example.prompt ?? example.state;
+    $("state").value = typeof text === "string" ? text : JSON.stringify(text);
+    if (example.questions) $("questions").value = JSON.stringify(example.questions, null, 1);
     if (status === "deployed") $("model").value = id;
   }
 }
@@ -86,11 +88,13 @@ async function refresh() {
     const selected = submissions.find((s) => `#${s.id}` === location.hash) ?? live[0] ?? submissions[0];
     const models = [...new Set(live.map((s) => s.name)), ...live.map((s) => s.id)];
     const chosen = $("model").value;
+    kinds = Object.fromEntries(live.flatMap((s) => [[s.name, s.kind], [s.id, s.kind]]));
     $("summary").textContent = `${live.length} of ${submissions.length} submissions deployed`;
     show("fleet", [submissions, selected?.id], () => draw.fleet(submissions, selected?.id));
     show("leaderboard", names, () => draw.leaderboard(names));
     show("model", models, () => models.map((m) => new Option(m, m, false, m === chosen)));
     if (selected) showDetail(await api(`submissions/${selected.id}`), submissions);
+    $("asking").hidden = kinds[$("model").value] === "image";
     if ($("notice").dataset.source === "refresh") notify("", "refresh");
   } catch (error) {
     notify(error.message, "refresh");
@@ -98,8 +102,10 @@ async function refresh() {
 }
 
 handle($("try"), "submit", async () => {
-  const questions = JSON.parse($("questions").value);
-  const reply = await api("systemone", { model: $("model").value, state: $("state").value, questions });
+  const [model, text] = [$("model").value, $("state").value];
+  const reply = await (kinds[model] === "image"
+    ? api("images/generations", { model, prompt: text })
+    : api("systemone", { model, state: text, questions: JSON.parse($("questions").value) }));
   const thumbs = Object.entries({ up: "Good answer", down: "Bad answer" }).map(([thumb, label]) => {
     const button = draw.element("button", {}, label);
     handle(button, "click", async () => {
@@ -108,7 +114,7 @@ handle($("try"), "submit", async () => {
     });
     return button;
   });
-  $("answers").replaceChildren(draw.answers(reply), ...thumbs);
+  $("answers").replaceChildren(reply.data ? draw.picture(reply) : draw.answers(reply), ...thumbs);
 });
 
 handle($("submit"), "submit", async (event) => {

@@ -8,7 +8,8 @@ from typing import Any
 
 from conf.errors import InputError
 from conf.schema import DataSettings
-from modeling.decision.request import MAX_OPTIONS, Question, RequestError, parse_questions
+from modeling.decision.request import MAX_OPTIONS, Question, parse_questions
+from modeling.request import RequestError
 from train.data.records import DataFile, Record, column_key, read_records
 
 TEXT_COLUMNS = (

@@ -32,11 +32,11 @@ class DataFile:
 @dataclass(frozen=True)
 class Record:
     file: str
-    line: int  # the row's number in a Parquet file
+    line: int  # the row's number in a Parquet file; 0 if the file is one record
     fields: dict[str, Any]  # by `column_key`
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.file}, line {self.line}: {problem}.")
+        return InputError(f"{self.file}{f', line {self.line}' * bool(self.line)}: {problem}.")
 
 
 def column_key(name: str) -> str:
@@ -44,7 +44,7 @@ def column_key(name: str) -> str:
 
 
 def check_exists(name: str) -> None:
-    if "://" not in name and not Path(name).expanduser().is_file():
+    if "://" not in name and not Path(name).expanduser().exists():
         raise InputError(f"There is no file {name}.")
 
 
@@ -68,6 +68,8 @@ def fetched(name: str) -> Iterator[DataFile]:
 def read_records(file: DataFile, columns: Collection[str]) -> Iterator[Record]:
     """`columns` are the keys by which a table's header is recognised."""
     suffix = file.path.suffix.lower()
+    if file.path.is_dir():
+        raise InputError(f"{file.name} is a folder: name a file in it.")
     if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
         raise InputError(f"{file.name} is a {suffix} file: save or unpack it as CSV, JSON Lines or Parquet.")
     if suffix == ".parquet":

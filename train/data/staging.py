@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from conf.errors import InputError
-from modeling.decision.request import TooLongError
+from modeling.request import TooLongError
 from train.data.records import DataFile, Record, fetched
 
 Row = dict[str, Any]  # its `input` is a request; the rest belongs to the recipe

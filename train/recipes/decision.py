@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from torch import Tensor
 from conf.schema import Settings
 from modeling.decision.model import DecisionModel, Encoder
 from modeling.kinds import uncached
+from modeling.samples import SAMPLES
 from modeling.source import Source
-from train import lora, quality
+from train import evaluate, lora, quality
 from train.data.decisions import DecisionReader
-from train.data.staging import Row
+from train.data.staging import Row, Rows
 from train.recipe import Group, Intake, Recipe
 from train.schedule import Schedule
 
@@ -37,36 +38,42 @@ class DecisionRecipe(Recipe):
         self._settings, self._base = settings.train, base
         self._lora = lora.LoraBase(settings, base, device)
         self.model = DecisionModel(self._lora.network, base, uncached(), settings.model.head)
+        self.schedule = self.model.backbone.schedule
 
     @staticmethod
     def intake(settings: Settings, base: Source) -> Intake:
         groups = ("head", "lora") if settings.model.head == "joint" else ("lora",)
         encode = Encoder(base, settings.model.head)
-        return Intake(DecisionReader(settings.data), encode, lora.check_base(settings, base), groups)
+        sample = {split: str(SAMPLES / f"decision_{split}.jsonl") for split in ("train", "test")}
+        return Intake(DecisionReader(settings.data), encode, lora.check_base(settings, base), groups, lambda: sample)
 
     def groups(self) -> dict[str, Group]:
-        steps = self._settings.steps or 0
-        warmup = round(self._settings.warmup * steps)
-        head = Group(list(self.model.head.parameters()), Schedule(self._settings.head_lr, steps, warmup))
+        head = Group(list(self.model.head.parameters()), Schedule.of_head(self._settings))
         adapter = [parameter for parameter in self.model.backbone.parameters() if parameter.requires_grad]
-        groups = {"head": head, "lora": Group(adapter, Schedule(self._settings.lr, steps, warmup))}
+        groups = {"head": head, "lora": Group(adapter, Schedule.of_body(self._settings))}
         return {name: group for name, group in groups.items() if group.parameters}
 
     def train(self, mode: bool = True) -> Self:
-        self._lora.train(mode)
+        self._lora.adapter.train(mode)
         return self
 
     def count(self, rows: Sequence[Row]) -> int:
         return sum(len(row["targets"]) for row in rows)
 
-    def forward(self, rows: Sequence[Row]) -> Tensor:
+    def forward(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        computed = self.model.backbone.tokens_computed
         logits = self.model([self.model.encode(row["input"]) for row in rows])
         targets = [torch.from_numpy(target) for row in rows for _, _, target in quality.targets(row)]
         padded = torch.nn.utils.rnn.pad_sequence(targets, batch_first=True).to(logits)
-        return decision_loss(logits, padded, self._settings.label_smoothing, self._settings.brier_weight)
+        self.tokens += self.model.backbone.tokens_computed - computed
+        return {"loss": decision_loss(logits, padded, self._settings.label_smoothing, self._settings.brier_weight)}
 
     def predict(self, rows: Sequence[Row]) -> list[quality.Prediction]:
         return quality.predict(self.model, rows)
+
+    @staticmethod
+    def score(model: Any, rows: Rows) -> dict[str, float]:
+        return quality.metrics(evaluate.predict(model, rows))
 
     def calibrate(self, predictions: list[quality.Prediction]) -> tuple[dict[str, float], list[quality.Prediction]]:
         temperature = quality.fit_temperature(predictions)
@@ -80,7 +87,7 @@ class DecisionRecipe(Recipe):
         exact, rounded = (head(self.model.backbone, prompts).float().softmax(-1) for head in heads)
         return (exact - rounded).abs().max().item()
 
-    def save(self, folder: Path) -> None:
-        self._lora.save(folder)
-        self.model.save_head(folder)
-        self._base.copy_tokenizer(folder)
+    def save(self, to: Path) -> None:
+        self._lora.adapter.save(to)
+        self.model.head.save(to)
+        self._base.copy_tokenizer(to)

@@ -1,0 +1,85 @@
+"""What the pipeline, the quantiser and the benchmark need from a kind of model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from conf.schema import EngineSettings, QuantSettings
+from modeling.source import Source
+from quant.nvfp4 import FP4Weight
+
+
+class Encoded(Protocol):
+    @property
+    def tokens(self) -> int:
+        """What a batch pays for this request."""
+
+
+class Model(Protocol):
+    @property
+    def stock(self) -> Any:
+        """The library's own module, whose blocks are quantised."""
+
+    @property
+    def encode(self) -> Callable[[dict[str, Any]], Encoded]:
+        """Checks and tokenises a request. Raises InputError."""
+
+    def run(self, batch: Sequence[Any]) -> list[dict[str, Any]]:
+        """The reply to each encoded request."""
+
+    def outputs(self, batch: Sequence[Any]) -> list[Tensor]:
+        """The numbers behind the replies. Fidelity and the reload check compare these."""
+
+
+class Fidelity(ABC):
+    """Is the FP4 model still the BF16 model? Each subclass is a dataclass of its figures."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, reference: Sequence[Tensor], other: Sequence[Tensor]) -> Self: ...
+
+    @property
+    @abstractmethod
+    def error(self) -> float:
+        """The figure by which methods and layers are ranked."""
+
+    @abstractmethod
+    def breaches(self, gate: QuantSettings) -> list[str]: ...
+
+
+class Kind(ABC):
+    markers: tuple[str, ...]  # files that show another tool's folder to be of this kind
+    fidelity: type[Fidelity]
+
+    @abstractmethod
+    def ask_about(self, text: str, index: int) -> dict[str, Any]:
+        """A request, for a model that brings no samples of its own."""
+
+    @abstractmethod
+    def load(self, source: Source, engine: EngineSettings, device: torch.device) -> Model: ...
+
+    @abstractmethod
+    def stored(self, source: Source) -> Any:
+        """The library's module as it is stored: frozen, on the CPU and without its adapter."""
+
+    @abstractmethod
+    def dense(self, source: Source) -> Any:
+        """The same with FP4 layers expanded and the adapter merged."""
+
+    @abstractmethod
+    def write(self, source: Source, stock: Any, fp4: dict[str, FP4Weight], to: Path) -> None:
+        """A self-contained folder: `stock` with `fp4` in place of those layers, and the rest of `source`."""
+
+    @abstractmethod
+    def copy(self, source: Source, to: Path) -> None:
+        """A self-contained folder with the weights as they are."""
+
+    @abstractmethod
+    def calibration(
+        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], device: torch.device
+    ) -> Callable[[], object]:
+        """A function that passes `batches` through `stock`, whose blocks will be off. `dense` is the loaded model."""
