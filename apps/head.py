@@ -51,13 +51,18 @@ def _stand_in_home(folder: Path) -> Path:
     return folder
 
 
+def _end_with_input() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def main(state_file: Path, leash: bool) -> None:
     # Not under TMPDIR, which may be long: the paths of Ray's sockets must fit in 107 bytes.
     scratch = tempfile.mkdtemp(prefix="seatrial-", dir="/tmp")
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ |= {MARK: scratch, "HOME": str(_stand_in_home(Path(scratch) / "home"))}
     if leash:
-        threading.Thread(target=lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM)), daemon=True).start()
+        threading.Thread(target=_end_with_input, daemon=True).start()
 
     def end(*_: object) -> None:
         family = psutil.Process().children(recursive=True)

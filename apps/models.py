@@ -5,6 +5,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from apps import plots
 from apps.result import Result, mebibytes, table
@@ -43,7 +44,7 @@ def quantize(model: str, out: str, settings: Settings) -> Result:
     figures = {key: value for key, value in fidelity.items() if not isinstance(value, dict)}
     row = [*(f"{value:.4g}" if isinstance(value, float) else value for value in figures.values()), mebibytes(size)]
     dense = [f"{name} stays in BF16: {why}." for name, why in fidelity.get("dense_layers", {}).items()]
-    display = [
+    display: list[Any] = [
         table([*figures, "size"], [row]),
         *dense,
         f"The model is in {folder}.",

@@ -21,7 +21,7 @@ def main(url: str, *models: str) -> None:
             seed = {"seed": FIRST_SEED + 10 * turn}
             reply = client.images.generate(model=model, prompt=str(turn % 10), n=10, extra_body=seed)
             pictures = [Image.open(io.BytesIO(base64.b64decode(item.b64_json or ""))) for item in reply.data or []]
-            right += list(classifier.predict(np.reshape(pictures, (10, -1)) / 255 * 16) == turn % 10)
+            right += list(classifier.predict(np.array(pictures).reshape(10, -1) / 255 * 16) == turn % 10)
         print(f"{model}: {np.mean(right):.1%} of {len(right)} pictures are named right.")
 
 

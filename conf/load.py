@@ -77,7 +77,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold keys and values, such as 'train: {{steps: 100}}'.")
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in document.items():
         nested = isinstance(value, dict)
         values |= {f"{key}.{inner}": item for inner, item in value.items()} if nested else {str(key): value}

@@ -94,7 +94,9 @@ class Caller(FastHttpUser):
         try:
             with gevent.Timeout(self.options.request_timeout, TimeoutError("timed out")):
                 # Left unentered, this response reports nothing; Locust gets the scheduled time below.
-                reply = self.client.post(self.traffic.route, json=body, headers=dict(self.headers), catch_response=True)
+                reply: Any = self.client.post(
+                    self.traffic.route, json=body, headers=dict(self.headers), catch_response=True
+                )
             if reply.status_code == 200:
                 error = self.traffic.fault(body, reply.json())
             elif reply.status_code:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -26,7 +27,8 @@ class PrefixCache:
     def claim(self, tree: Tree) -> tuple[np.ndarray, np.ndarray]:
         """A slot for each token of `tree`, and the tokens that the caller must now compute and `store`."""
         tokens, positions = tree.tokens.tolist(), tree.positions.tolist()
-        parents, keys, slots = [], [], []
+        parents, keys = [], []
+        slots: list[Any] = []  # None until a fresh token has one
         path: list[int] = []  # the tokens from the root to the current one
         for index, (token, position) in enumerate(zip(tokens, positions, strict=True)):
             del path[position:]

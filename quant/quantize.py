@@ -29,7 +29,7 @@ METHODS: dict[str, Callable[[Tensor, Tensor], FP4Weight]] = {
 def dense_layers(model: nn.Module, keep_dense: Sequence[str]) -> dict[str, str]:
     """The linear layers in the blocks that stay in BF16, each with the reason."""
     layers = {name: x for prefix, block in blocks(model).items() for name, x in linears(block, prefix).items()}
-    reasons = {}
+    reasons: dict[str, str] = {}
     for pattern in keep_dense:
         if not (matched := [name for name in layers if _matches(name, pattern)]):
             raise InputError(f"quant.keep_dense: no layer matches '{pattern}'; one is {next(iter(layers))}.")

@@ -51,7 +51,8 @@ def limits(slo: SloSettings, incumbent: Report | None) -> list[Limit]:
 
 
 def judge(report: Report, slo: SloSettings, incumbent: Report | None = None) -> Verdict:
-    breaches, doubts, answered = [], [], report.requests - report.failures
+    breaches: list[str] = []
+    doubts, answered = [], report.requests - report.failures
     if report.requests < MIN_SAMPLES:
         doubts.append(f"{report.requests} requests are too few")
     elif report.failures > slo.error_rate * report.requests:

@@ -47,7 +47,7 @@ class Loop:
             weight_decay=self.settings.weight_decay,
             fused=True,
         )
-        schedules = [lambda step, group=group: group.schedule(step) for group in self.groups.values()]
+        schedules: list[Any] = [lambda step, group=group: group.schedule(step) for group in self.groups.values()]
         trainable = {name: p for name, p in self.recipe.named_parameters() if p.requires_grad}
         self.state = checkpoint.State(trainable, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedules))
 
@@ -145,7 +145,7 @@ class Loop:
         predictions = self.parallel.predict(self.rows["validation"])
         fitted, calibrated = self.recipe.calibrate(predictions)
         validation = self.recipe.metrics(calibrated)
-        metrics = (self._metrics("test") if "test" in self.rows else validation) | fitted
+        metrics: dict[str, Any] = (self._metrics("test") if "test" in self.rows else validation) | fitted
         metrics |= {
             "split": "test" if "test" in self.rows else "validation",
             "before": self.state.before,

@@ -53,7 +53,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
     local = hashlib.sha256()
     for tensor in tensors:
         part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        local.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+        local.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hashlib.sha256("".join(gather(local.hexdigest())).encode()).hexdigest()
 
 

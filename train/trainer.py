@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -104,7 +104,7 @@ def _work(config: dict[str, Any]) -> None:
         run.write(files.ERROR, {"message": f"A worker ran out of memory: try {mends}.", "bad_input": False})
 
 
-def score(run: RunFolder, exports: list[Callable[[], Path]], engine: EngineSettings) -> list[dict[str, float]]:
+def score(run: RunFolder, exports: Sequence[Callable[[], Path]], engine: EngineSettings) -> list[dict[str, float]]:
     """The run's final figures again, for exports of its model. Each callable gives its folder on any node."""
 
     def work(fetch: Callable[[], Path]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from modeling.cpu import kernels
 from quant.cpu.jit import float_bits
 
 
-def _run(builder: type[kernels.Rows], tensors: list[Tensor], *sizes: int) -> None:
+def _run(builder: Any, tensors: list[Tensor], *sizes: int) -> None:
     kernels.compiled(builder)(*[tensor.data_ptr() for tensor in tensors], *sizes)
 
 

@@ -29,7 +29,7 @@ class Question:
         best = max(range(count), key=probabilities.__getitem__)
         if self.type == "choice":
             doubt = (1 - probabilities[best]) / (1 - 1 / count) if count > 1 else 0
-            verdict = {"choice": list(by_option)[best]}
+            verdict: dict[str, Any] = {"choice": list(by_option)[best]}
         else:
             spread = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
             doubt = sum(p * abs(level - best) for level, p in enumerate(probabilities)) / (spread or 1)
