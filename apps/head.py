@@ -5,6 +5,7 @@ which happens however the command that started it dies.
 """
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -77,6 +78,10 @@ def main(state_file: Path, leash: bool) -> None:
     signal.signal(signal.SIGTERM, end)
     try:
         import ray
+        from ray._private import parameter
+
+        # `ray.init` has no option for this port. On its fixed default, a second cluster could take no jobs.
+        parameter.RayParams = functools.partial(parameter.RayParams, dashboard_agent_listen_port=0)
 
         context = ray.init(
             address="local",

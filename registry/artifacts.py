@@ -68,7 +68,10 @@ class Artifacts:
         return folder
 
     def ids(self) -> set[str]:
-        return {path.name for path in self._root.iterdir()} if self._root.exists() else set()
+        if self.is_local:
+            return {path.name for path in self._root.glob("*")}
+        # Some S3 servers go on listing a prefix that has no object left.
+        return {Path(key).relative_to(self._root.path).parts[0] for key in self._root.fs.find(self._root.path)}
 
     def remove(self, id: str) -> None:
         if self.is_local:

@@ -23,7 +23,9 @@ def lease(engine: sql.Engine, name: str, wait: bool = True, ttl_s: float = TTL_S
     def take() -> bool:
         values = {"holder": holder, "expires_at": time.time() + ttl_s}
         statement = insert(engine, leases).values(name=name, **values)
-        statement = statement.on_conflict_do_update(["name"], set_=values, where=leases.c.expires_at < time.time())
+        statement = statement.on_conflict_do_update(
+            index_elements=["name"], set_=values, where=leases.c.expires_at < time.time()
+        )
         with engine.begin() as connection:
             return connection.execute(statement.returning(leases.c.name)).first() is not None
 

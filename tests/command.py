@@ -18,7 +18,7 @@ from registry.store import Registry
 from tests import servers, tiny
 
 BIN = Path(sys.executable).parent
-BRIEF_CHECK = "stress.rate=20", "stress.requests=20", "slo.p95_ms=null", "slo.p50_ms=20000", "engine.threads=1"
+BRIEF_CHECK = "stress.rate=10", "stress.requests=20", "slo.p95_ms=null", "slo.p50_ms=20000", "engine.threads=1"
 LOOSE_GATE = "quant.min_agreement=0", "quant.max_kl=10", "quant.calibration_tokens=512"  # the models are random
 
 

@@ -16,6 +16,7 @@ from serve.fleet import Fleet, Service
 from serve.gateway.access import Keys
 from serve.gateway.app import create_app
 from serve.gateway.dispatch import Dispatcher
+from serve.routing import Routes
 from tests import servers
 
 
@@ -34,7 +35,7 @@ class Gateway:
             shutil.copytree(self.folder, out)
         self.registry.update(id, artifact_hash="stored", figures=figures)
         self.registry.move(id, status, f"The test made it {status}.")
-        asyncio.run(self.dispatcher.refresh())
+        self.dispatcher.routes = Routes(self.registry.find([Status.DEPLOYED]), None)
         return id
 
     async def _call(self, id, body):

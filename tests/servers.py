@@ -43,7 +43,7 @@ def program(name, *folders):
 
 @contextlib.contextmanager
 def running(command, **options):
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
         try:
             yield process
         finally:

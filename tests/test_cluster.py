@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,9 +11,22 @@ from upath import UPath
 
 from apps import cluster
 from tests import servers
-from tests.command import BIN, BRIEF_CHECK, Seatrial
+from tests.command import BRIEF_CHECK, Seatrial
 
 pytestmark = pytest.mark.slow
+# `ray start` only joins a second node to a cluster whose address is not loopback.
+NODES = """
+import os, pathlib, sys, time
+from ray.cluster_utils import Cluster
+
+port, scratch, *caches = sys.argv[1:]
+nodes, head = Cluster(), {"gcs_server_port": int(port), "include_dashboard": False}
+for cache, options in zip(caches, (head, {})):
+    os.environ["SEATRIAL_CACHE"] = cache
+    nodes.add_node(num_cpus=1, dashboard_agent_listen_port=0, **options)
+pathlib.Path(scratch, "ready").touch()
+time.sleep(900)
+"""
 
 
 @pytest.fixture
@@ -21,17 +35,13 @@ def two_nodes(tmp_path, postgres, s3):
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the metadata addresses
         address = f"127.0.0.1:{(port := servers.free_port())}"
         stores = {"SEATRIAL_REGISTRY": postgres(), "SEATRIAL_ARTIFACTS": f"{s3}/artifacts"}
-        ray = cluster._EMBEDDED | {"HOME": scratch, "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        ray = cluster._EMBEDDED | {"HOME": scratch, "RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         seatrial = Seatrial(tmp_path, **stores, **ray, RAY_ADDRESS=address)
-        start = [BIN / "ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000"]
-        head = [*start, "--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
-        environments = [seatrial.environment | {"SEATRIAL_CACHE": str(tmp_path / f"cache-{n}")} for n in "ab"]
+        command = [sys.executable, "-c", NODES, str(port), scratch, tmp_path / "cache-a", tmp_path / "cache-b"]
         try:
-            with servers.running(head, env=environments[0]):
-                servers.eventually(lambda: seatrial.processes("raylet"))
-                with servers.running([*start, f"--address={address}"], env=environments[1]):
-                    servers.eventually(lambda: len(seatrial.processes("raylet/raylet --")) >= 2)
-                    yield seatrial
+            with servers.running(command, env=seatrial.environment):
+                servers.eventually(Path(scratch, "ready").exists)
+                yield seatrial
         finally:
             seatrial.kill()
 

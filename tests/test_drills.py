@@ -69,8 +69,8 @@ def test_the_probe_proves_both_phases_and_an_exact_resume(seatrial, training):
     assert all(step["grad_abs_sum_lora"] > 0 for step in report["phases"]["lora"]["steps"])
 
 
-def test_a_kill_in_each_stage_of_the_pipeline_loses_nothing(seatrial, trained):
-    settings = *BRIEF_CHECK, f"serve.allowed_folders=[{trained}]", "stress.rate=5"
+def test_a_kill_in_each_stage_of_the_pipeline_loses_nothing(seatrial, trained, base):
+    settings = *BRIEF_CHECK, f"serve.allowed_folders=[{trained},{base}]", "stress.rate=5"
     deployed = []
     with seatrial.up(*settings):
         for stage in ("convert", "deploy", "stress"):

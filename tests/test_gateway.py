@@ -108,6 +108,12 @@ def test_a_full_queue_answers_429_and_then_recovers(gateway):
     assert counts == {"200": 3, "429": 1}
 
 
+def test_another_submission_of_the_name_answers_for_one_whose_queue_is_full(gateway):
+    free, full = gateway.add(), gateway.add("tickets", "serve.queue=1")
+    gateway.dispatcher.in_flight[full] = 1
+    assert {ask(gateway).json()["x_submission"] for _ in range(12)} == {free}
+
+
 def test_votes_reach_the_leaderboard_and_forged_ones_do_not(gateway):
     a, b = gateway.add(), gateway.add()
 

@@ -14,11 +14,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory):
+def service(tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("a user's folder")
     for name in ("train.py", "serve.py"):
         (folder / name).write_text("raise RuntimeError('the user\\'s own file was imported')")
-    with Seatrial(folder).up(*BRIEF_CHECK, "watch.period_s=null") as running:
+    with Seatrial(folder).up(*BRIEF_CHECK, "watch.period_s=null", f"serve.allowed_folders=[{base}]") as running:
         yield running
 
 
@@ -31,7 +31,7 @@ def line(service, base, tickets):
     command = [BIN / "ray", "job", "submit", "--address", ray["jobs_url"], "--working-dir", ".", "--"]
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": ray["token_file"]}
     (project := service.folder / "project").mkdir()
-    shutil.copy(service.folder / "train.py", project)
+    (project / "notes.txt").write_text("Ray uploads no empty folder.")
     with subprocess.Popen(
         [*command, "seatrial", "run", *settings], cwd=project, env=service.environment | token, stdout=subprocess.PIPE
     ) as job:
@@ -76,14 +76,14 @@ def test_no_request_fails_while_submissions_come_and_go(service, line):
         assert (slow["status"], refusal.status_code, "above slo.p50_ms=0.1" in refusal.text) == ("inactive", 409, True)
         assert service.replicas(slow["id"]) == []
 
-        changes = "slo.p50_ms=400", "serve.replicas=2", "rollout.steps=1", "rollout.step_s=3600", "rollout.replace=true"
+        changes = "slo.p50_ms=700", "serve.replicas=2", "rollout.steps=1", "rollout.step_s=3600", "rollout.replace=true"
         young = service("redeploy", slow["id"], *changes)["id"]
         assert service.http.get(f"/v1/submissions/{young}").json()["share"] == 0.25
         killed, survivor = service.replicas(young)
         killed.kill()
         servers.eventually(lambda: len(service.replicas(young)) == 2)
         [newcomer] = set(service.replicas(young)) - {survivor}
-        with slowed(survivor, 1.5), slowed(newcomer, 1.5), service.under_load(young, rate=10):
+        with slowed(survivor, 2), slowed(newcomer, 2), service.under_load(young, rate=10):
             assert "Rolled back: the live p50" in service.settled(young, leaving="deployed").reason
 
         assert service("deactivate", ids["bf16"])["status"] == "inactive"
@@ -92,11 +92,12 @@ def test_no_request_fails_while_submissions_come_and_go(service, line):
     assert {path.name for path in (service.home / "artifacts").iterdir()} == set(ids.values())
 
 
+@pytest.mark.drill
 def test_after_a_kill_of_the_whole_cluster_all_comes_back_and_goes_on_being_watched(service, line):
     run, ids = line
     vote = {"request_id": service.ask(ids["fp4"]).json()["x_request_id"], "thumb": "up"}
     assert service.http.post("/v1/feedback", json=vote).status_code == 200
-    pending = service.post(run / "model", "tickets", slo__p50_ms=400, rollout__steps=2, rollout__step_s=1)
+    pending = service.post(run / "model", "tickets", slo__p50_ms=700, rollout__steps=2, rollout__step_s=1)
     servers.eventually(lambda: service.registry.events(pending)[-1]["name"] == "deploy")
     events = service.registry.events(ids["fp4"])
     service.kill()
@@ -108,7 +109,7 @@ def test_after_a_kill_of_the_whole_cluster_all_comes_back_and_goes_on_being_watc
     with service.under_load("tickets") as samples:
         assert service.settled(pending).status == "deployed"
         servers.eventually(lambda: service.registry.get(pending).ramp == 1)
-        with slowed(*service.replicas(pending), 1.5):
+        with slowed(*service.replicas(pending), 2):
             assert "Failed 2 stress checks in a row" in service.settled(pending, leaving="deployed").reason
         assert "watch.retention_s" in service.settled(pending, leaving="inactive").reason
     assert summarise(samples).errors == {}

@@ -67,8 +67,8 @@ class Dispatcher:
                 failed.add(submission.id)
                 await asyncio.sleep(0.1 * attempt)
                 await self.refresh()
-            except ApiError as error:
-                if error.status < 500 or len(failed := failed | {submission.id}) >= len(choices):
+            except ApiError:  # its queue is full, or it broke on this request
+                if len(failed := failed | {submission.id}) >= min(ATTEMPTS, len(choices)):
                     raise
         raise ApiError(503, "unavailable", f"No replica of {model} answered.", {"Retry-After": "1"})
 
