@@ -35,6 +35,8 @@ _EMBEDDED = {
     "RAY_enable_worker_prestart": "0",  # or it starts a Python process for each logical CPU
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # or Ray's own daemons interrupt a replica, whose other threads then wait too
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",  # these two timers tick ten times a second by default
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "SPT_NOENV": "1",  # process titles must not overwrite the environment by which `sweep` knows its own
