@@ -1,6 +1,7 @@
 """Seatrial as a user runs it: a command in a process, with a home and a port of its own."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -32,7 +33,8 @@ class Seatrial:
     def start(self, *arguments):
         command = [BIN / "seatrial", *map(str, arguments), "--json"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **pipes)
+        interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment, preexec_fn=interruptible, **pipes)
 
     def __call__(self, *arguments, status=0):
         process = self.start(*arguments)
