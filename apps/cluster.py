@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from apps.head import sweep
+from apps.head import MARK, sweep
 from conf.errors import CheckError, InputError
 from conf.home import home
 
@@ -104,7 +104,11 @@ def prepare() -> None:
     os.environ["SEATRIAL_HOME"] = str(home())
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     head = service()
-    if not given() or (head and os.environ["RAY_ADDRESS"] in (head.address, head.jobs_url)):
+    # Ray gives a job the address of whichever cluster it finds on the machine, so ours goes by its mark.
+    ours = head and (
+        os.environ.get(MARK) == head.scratch or os.environ.get("RAY_ADDRESS") in (head.address, head.jobs_url)
+    )
+    if ours or not given():
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ |= _EMBEDDED | {"RAY_AUTH_TOKEN_PATH": str(token_file())}
         if head:

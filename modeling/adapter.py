@@ -69,7 +69,9 @@ def attach(model: Any, folder: Path) -> Any:
     if isinstance(model, PreTrainedModel):
         _untie_if_adapted(model, list(tensors))
     try:
-        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))
+        config = peft.PeftConfig.from_pretrained(folder)
+        config.base_model_name_or_path = None  # or PEFT warns that the hub's name has become a folder's
+        adapted = peft.get_peft_model(model, config)
         needed = set(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))
         allowed = needed | set(adapted.state_dict())  # adapters on embeddings carry those embeddings along
         if wrong := sorted(needed - set(tensors)) or sorted(set(tensors) - allowed):

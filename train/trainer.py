@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -69,7 +71,7 @@ def fit(run: RunFolder, pause_at: int | None = None) -> None:
     )
     try:
         with following(run, plan.steps):
-            trainer.fit()
+            _off_the_main_thread(trainer.fit)
     except ray.train.TrainingFailedError as error:
         if not run.read(files.ERROR):
             log.error(error)
@@ -79,6 +81,20 @@ def fit(run: RunFolder, pause_at: int | None = None) -> None:
             leftover.fs.rm(leftover.path, recursive=True)
     if failure := run.read(files.ERROR):
         raise (InputError if failure["bad_input"] else CheckError)(failure["message"])
+
+
+def _off_the_main_thread(work: Callable[[], Any]) -> None:
+    """On it, Ray Train would take over Ctrl-C for good, and end the command as if it had failed."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    outcome.result()
 
 
 def _work(config: dict[str, Any]) -> None:

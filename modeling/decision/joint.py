@@ -1,6 +1,7 @@
 """The joint head: scores each option's own vector against the vector of the state and the question."""
 
 import functools
+import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from modeling.tree import Path
 
 FILE = "joint_head.safetensors"
 SHARPNESS = 20.0  # turns a cosine into a logit
+PROBES = 512
 NOUL_WORDS = {"true": "yes", "false": "no"}
 SHORT_TEXT = 512  # characters; the tokens of shorter texts are remembered
 
@@ -37,6 +39,7 @@ class JointPrompt:
     state: Branch
     question: Branch  # under the state
     options: tuple[Branch, ...]  # under a second copy of the question, which does not see the state
+    probe: int  # which of the head's a yes/no question has; -1 for the other types
 
     @property
     def paths(self) -> list[Path]:
@@ -73,7 +76,8 @@ class JointEncoder:
             alone = self._under(self._root, asking).path
             options = tuple(self._under(alone, f" {text}") for text in _option_texts(question))
             check_length(name, max(option.stop for option in options), self._max_positions)
-            prompts.append(JointPrompt(state, asked, options))
+            probe = zlib.crc32(asking.casefold().encode()) % PROBES if question.type == "noul" else -1
+            prompts.append(JointPrompt(state, asked, options, probe))
         return prompts
 
 
@@ -100,6 +104,9 @@ class JointHead(nn.Module):
         self.query = nn.Linear(2 * hidden, hidden)
         nn.init.zeros_(self.query.weight)
         nn.init.zeros_(self.query.bias)
+        # "Yes" and "no" have much the same vectors under any question, so they alone tell questions apart only
+        # slowly. Each yes/no question also reads the state with a vector of its own, which is zero until trained.
+        self.probes = nn.Parameter(torch.zeros(PROBES, hidden))
         self.register_buffer("temperature", torch.ones(()))
         self._cache: OrderedDict[Branch, Tensor] = OrderedDict()
         self._cache_size = option_cache
@@ -130,8 +137,12 @@ class JointHead(nn.Module):
             for option_set, indices in option_sets.items():
                 keys = torch.stack([vectors[option] for option in option_set])
                 scores = queries[indices] @ functional.normalize(keys - keys.mean(0), eps=1e-4).T
-                logits[indices, : len(option_set)] = scores * (SHARPNESS / self.temperature)
-        return logits
+                logits[indices, : len(option_set)] = scores
+            probes = torch.tensor([prompt.probe for prompt in prompts], device=state.device)
+            logits[:, 0] += (functional.embedding(probes.clamp(min=0), self.probes) * state).sum(-1) * (
+                probes >= 0
+            )  # the first option is "true"
+        return logits * float(SHARPNESS / self.temperature)
 
     def _remember(self, vectors: dict[Branch, Tensor]) -> None:
         if not self._cache_size:
