@@ -105,12 +105,12 @@ class Seatrial:
 
 @contextlib.contextmanager
 def slowed(process, pause_s):
-    """The process runs for a twentieth of a second between its pauses."""
+    """The process runs for a quarter of a second between its pauses."""
     done = threading.Event()
 
     def stutter():
         with contextlib.suppress(psutil.NoSuchProcess):
-            while not done.wait(0.05):
+            while not done.wait(0.25):
                 process.suspend()
                 done.wait(pause_s)
                 process.resume()

@@ -118,7 +118,11 @@ def test_input_that_is_too_long_is_refused_and_never_cut(joint):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma3_text", "gpt2"])
 def test_any_chat_model_answers_as_in_the_transformers_pipeline(tmp_path, family):
     folder = tiny.save(tmp_path, family, torch.float32)
-    expected = transformers.pipeline("decision", model=str(folder))(REQUEST)
+    # Given the folder, the pipeline would first build Qwen3.5's full-size vision model.
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = transformers.pipeline("decision", stock, tokenizer=transformers.AutoTokenizer.from_pretrained(folder))(
+        REQUEST
+    )
     assert numbers(ask(load(folder), REQUEST)[0]) == pytest.approx(numbers(expected), abs=1e-5)
 
 

@@ -83,7 +83,7 @@ def test_no_request_fails_while_submissions_come_and_go(service, line):
         killed.kill()
         servers.eventually(lambda: len(service.replicas(young)) == 2)
         [newcomer] = set(service.replicas(young)) - {survivor}
-        with slowed(survivor, 2), slowed(newcomer, 2), service.under_load(young, rate=10):
+        with slowed(survivor, 2.5), slowed(newcomer, 2.5), service.under_load(young, rate=5):
             assert "Rolled back: the live p50" in service.settled(young, leaving="deployed").reason
 
         assert service("deactivate", ids["bf16"])["status"] == "inactive"
@@ -109,7 +109,7 @@ def test_after_a_kill_of_the_whole_cluster_all_comes_back_and_goes_on_being_watc
     with service.under_load("tickets") as samples:
         assert service.settled(pending).status == "deployed"
         servers.eventually(lambda: service.registry.get(pending).ramp == 1)
-        with slowed(*service.replicas(pending), 2):
+        with slowed(*service.replicas(pending), 2.5):
             assert "Failed 2 stress checks in a row" in service.settled(pending, leaving="deployed").reason
         assert "watch.retention_s" in service.settled(pending, leaving="inactive").reason
     assert summarise(samples).errors == {}
