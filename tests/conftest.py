@@ -52,7 +52,7 @@ def trained(start_loop, tmp_path_factory):
     """A finished run that has learned the tickets."""
     out = tmp_path_factory.mktemp("runs") / "run"
     data = tiny.write_rows(out.parent / "all.jsonl", tiny.TICKETS)
-    settings = f"data.train={data}", "train.steps=60", "train.batch_size=16", "train.lr=5e-3", "train.head_lr=5e-3"
+    settings = f"data.train={data}", "train.steps=150", "train.batch_size=16", "train.lr=5e-3"
     start_loop(out, *settings).train({"worker": "w"})
     return out
 

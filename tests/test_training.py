@@ -74,7 +74,7 @@ def test_training_learns_and_reports_before_and_after(trained):
     metrics, rows = run.read("result.json")["metrics"], run.read_log("metrics.jsonl")
     assert metrics["accuracy"] > 0.75 > 0.55 > metrics["before"]["accuracy"]
     assert metrics["nll"] <= metrics["validation_uncalibrated"]["nll"]
-    assert [row["global_step"] for row in rows] == list(range(1, 61))
+    assert [row["global_step"] for row in rows] == list(range(1, 151))
     assert rows[-1]["loss"] < rows[0]["loss"] / 2
     assert not audit(run).problems
 
