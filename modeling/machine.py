@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from quant.cpu.jit import on_each_thread
+
 
 def cores() -> int:
     """Physical cores that this process may use: a second thread on a core only slows a product down."""
@@ -27,6 +29,15 @@ def claim(threads: int | None = None) -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+
+
+def pin_threads() -> None:
+    """If the calling thread's team fills the machine, gives each member a core of its own.
+
+    After a pause between requests, a virtual machine's scheduler may wake them all on one core and leave them there.
+    """
+    if sys.platform == "linux" and len(free := list(os.sched_getaffinity(0))) == torch.get_num_threads():
+        on_each_thread(lambda: os.sched_setaffinity(0, {free.pop()}))
 
 
 def release_freed_memory() -> None:

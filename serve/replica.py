@@ -42,5 +42,6 @@ def _load(submission: Submission, artifacts: Artifacts) -> Any:
     assert source.manifest
     model = load_model(source, source.manifest.kind, submission.settings.engine)
     model.run([model.encode(source.manifest.examples[0]["input"])])  # a model that cannot answer never starts
+    machine.pin_threads()
     gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a request
     return model

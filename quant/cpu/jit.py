@@ -164,6 +164,12 @@ class Kernel:
         _launcher()(self._part, self._slots(0, threads, *arguments), threads, 0)
 
 
+def on_each_thread(work: Callable[[], None]) -> None:
+    """Runs `work` once on each thread of the calling thread's team."""
+    threads = torch.get_num_threads()
+    _launcher()(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: work()), None, threads, 0)
+
+
 @functools.cache
 def _launcher() -> Callable[[Any, Any, int, int], Any]:
     # A pool of our own would fight torch's OpenMP threads, which spin between operations.
