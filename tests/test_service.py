@@ -63,6 +63,7 @@ def test_the_protocols_own_checker_finds_no_fault(service, line):
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.drill
 def test_no_request_fails_while_submissions_come_and_go(service, line):
     run, ids = line
     broken = shutil.copytree(run / "model", service.home / "runs" / "broken")
