@@ -37,11 +37,9 @@ def measure(load: Callable[[torch.device], Subject], threads: int | None, least_
         "outputs": outputs,
     }
     gc.freeze()  # as a replica does
-    return (
-        result
-        | {"batches": {str(size): _time(subject, size, least_s) for size in BATCH_SIZES}}
-        | machine.peak_memory(device)
-    )
+    batches = {str(size): _time(subject, size, least_s) for size in BATCH_SIZES}
+    gc.unfreeze()  # or Triton reports leaks as the process ends
+    return result | {"batches": batches} | machine.peak_memory(device)
 
 
 def _time(subject: Subject, size: int, least_s: float) -> dict[str, Any]:
