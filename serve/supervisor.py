@@ -74,7 +74,7 @@ class Supervisor:
             return
         now = time.time()
         due = [s for s in self._registry.find([Status.DEPLOYED]) if now - (s.checked_at or 0) >= period]
-        # A suspect goes first and does not wait for the rest between checks, unless its verdict is in and it was spared.
+        # A suspect goes first, with no rest before it, unless its verdict is in and it was spared.
         due = [s for s in due if s.strikes and not s.flag] or (due if now >= self._rest_until else [])
         running = applications.running() if due else {}
         if ready := [s for s in due if running.get(s.id) == "RUNNING"]:
