@@ -114,6 +114,17 @@ def test_another_submission_of_the_name_answers_for_one_whose_queue_is_full(gate
     assert {ask(gateway).json()["x_submission"] for _ in range(12)} == {free}
 
 
+def test_a_request_that_waits_for_a_deactivated_submission_goes_to_another(gateway):
+    stuck = gateway.add()
+    gateway.before_answer = lambda id: asyncio.sleep(3600 * (id == stuck))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(ask, gateway)
+        servers.eventually(lambda: gateway.dispatcher.in_flight[stuck])
+        other = gateway.add()
+        gateway.http.post(f"/v1/submissions/{stuck}/deactivate")
+    assert waiting.result().json()["x_submission"] == other
+
+
 def test_votes_reach_the_leaderboard_and_forged_ones_do_not(gateway):
     a, b = gateway.add(), gateway.add()
 

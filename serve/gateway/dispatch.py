@@ -23,6 +23,9 @@ log = logging.getLogger("seatrial")
 ATTEMPTS = 4  # a replica may die under a request; answering it twice does no harm
 LIVE_SAMPLES = 2000  # kept for each submission
 TIMEOUT_S = 300
+# Serve waits forever for a replica of an application that is gone. So a request to a submission that has left
+# service gets this long: little if another of its name can answer, else as long as its replicas may drain.
+HAND_OVER_S, DRAIN_S = 3, 60
 
 
 class ReplicaLostError(Exception):
@@ -39,13 +42,18 @@ class Dispatcher:
         self.in_flight: Counter[str] = Counter()
         self.metrics = Metrics(lambda: self.routes, self.in_flight)
         self._live: dict[str, deque[Sample]] = defaultdict(lambda: deque(maxlen=LIVE_SAMPLES))
+        self._deadlines: dict[asyncio.Timeout, Submission] = {}  # of the requests in flight
         self._refreshing = asyncio.Lock()  # or an older reading could replace a newer one
 
     async def refresh(self) -> None:
         async with self._refreshing:
             found = await asyncio.to_thread(self._registry.find, [Status.DEPLOYED])
             if found != self.routes.live:
-                self.routes = Routes(found, self._default)
+                before, self.routes = self.routes, Routes(found, self._default)
+                for deadline, submission in self._deadlines.items():
+                    if submission.id in before.by_id.keys() - self.routes.by_id.keys() and not deadline.expired():
+                        grace_s = HAND_OVER_S if submission.name in self.routes.by_name else DRAIN_S
+                        deadline.reschedule(asyncio.get_running_loop().time() + grace_s)
                 for id in self._live.keys() - self.routes.by_id.keys():
                     del self._live[id]
                 self.metrics.forget_all_but(self.routes.by_id)
@@ -105,6 +113,18 @@ class Dispatcher:
             f"{submission.id} is {submission.status}. {submission.reason}",
         )
 
+    async def _call_in_time(self, submission: Submission, body: dict[str, Any]) -> dict[str, Any] | InputError:
+        self._deadlines[deadline := asyncio.timeout(TIMEOUT_S)] = submission
+        try:
+            async with deadline:
+                return await self._call(submission.id, body)
+        except TimeoutError:
+            if submission.status == Status.DEPLOYED and submission.id not in self.routes.by_id:
+                raise ReplicaLostError from None
+            raise
+        finally:
+            del self._deadlines[deadline]
+
     async def _ask(self, submission: Submission, body: dict[str, Any], is_check: bool) -> dict[str, Any]:
         id, settings, headers = submission.id, submission.settings.serve, {SUBMISSION_HEADER: submission.id}
         if self.in_flight[id] >= settings.queue * settings.replica_range[1]:
@@ -113,8 +133,7 @@ class Dispatcher:
         self.in_flight[id] += 1
         arrived, started, error, status = time.time(), time.perf_counter(), None, 499  # 499: the client left
         try:
-            async with asyncio.timeout(TIMEOUT_S):
-                reply = await self._call(id, body)
+            reply = await self._call_in_time(submission, body)
             status = 422 if isinstance(reply, InputError) else 200
         except ReplicaLostError:
             status = 503
