@@ -3,14 +3,15 @@
 from dataclasses import asdict
 
 from apps.result import Result
+from conf.load import load
 from train import audit as auditor
 from train.run_folder import RunFolder
 
 SHOWN = 20
 
 
-def audit(location: str) -> Result:
-    found = auditor.audit(RunFolder(location))
+def audit(location: str, profile: str | None) -> Result:
+    found = auditor.audit(RunFolder(location), load(profile) if profile else None)
     data = {"status": "failed" if found.problems else "passed"} | asdict(found)
     if found.problems:
         more = [f"... and {len(found.problems) - SHOWN} more."] if found.problems[SHOWN:] else []

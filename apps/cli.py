@@ -64,11 +64,11 @@ def probe(arguments: RecipeAndOverrides = None) -> Result:
 
 
 @app.command()
-def audit(run: str) -> Result:
-    """Check a run's records against its settings."""
+def audit(run: str, profile: Annotated[str | None, typer.Argument(metavar="[PROFILE]")] = None) -> Result:
+    """Check a run's records against its settings, or against a recipe or YAML file."""
     from apps import auditing
 
-    return auditing.audit(run)
+    return auditing.audit(run, profile)
 
 
 @app.command("eval")
@@ -171,6 +171,14 @@ def teardown(id: str) -> Result:
     from apps import serving
 
     return serving.retire(id, "teardown")
+
+
+@app.command()
+def preferences(name: str, out: str) -> Result:
+    """Write the preference votes on a chat model's replies, as training data for `dpo` and `reward`."""
+    from apps import overview
+
+    return overview.preferences(name, out)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from conf.schema import Settings
 from modeling import machine
 from modeling.image.kind import ImageKind
 from modeling.image.report import compare_methods
-from modeling.kinds import kind_of
+from modeling.kinds import kind_of, load_model
 from modeling.network import default_device
 from modeling.samples import read_samples
 from modeling.source import Source, open_source
 from train import evaluate as evaluator
+from train.recipes import RECIPES
 
 Found = tuple[dict[str, Any], list[Any]]  # the report, and what is shown of it
 
@@ -40,7 +42,20 @@ def _pictures(source: Source, settings: Settings, folder: Path) -> Found:
     return report, display + [quality_table({"predictor": report["metrics"]})] * bool(report["metrics"])
 
 
-REPORTS: dict[str, Callable[[Source, Settings, Path], Found]] = {"decision": _decisions, "image": _pictures}
+def _as_in_training(name: str, source: Source, settings: Settings, folder: Path) -> Found:
+    """The figures that the recipe of this name reports."""
+    recipe = RECIPES[name]
+    with evaluator.test_rows(settings, (intake := recipe.intake(settings, source)).read, intake.measure) as (rows, _):
+        model = load_model(source, recipe.kind, settings.engine)
+        return {"metrics": (found := recipe.score(model, rows, settings))}, [quality_table({"test": found})]
+
+
+REPORTS: dict[str, Callable[[Source, Settings, Path], Found]] = {
+    "decision": _decisions,
+    "chat": partial(_as_in_training, "sft"),
+    "reward": partial(_as_in_training, "reward"),
+    "image": _pictures,
+}
 
 
 def evaluate(model: str, settings: Settings) -> Result:

@@ -15,12 +15,13 @@ from apps.result import Result
 from conf.errors import InputError
 from conf.schema import Settings
 from load_tests.traffic import TRAFFIC
-from modeling.kinds import kind_of
-from modeling.source import open_source
+from modeling.chat.reward import check_reward
+from modeling.source import locate, open_source
 from quant.checkpoint import is_fp4
 from registry.stores import Stores
 from registry.submission import Status, Submission
 from serve import pipeline, service
+from serve.conversion import served_kind
 from serve.fleet import Fleet
 from train import trainer
 from train.evaluate import sample_inputs
@@ -35,16 +36,18 @@ def run(settings: Settings) -> Result:
     stores = Stores.from_environment()
     serving.check_address(settings)
     stores.registry()
+    _locate_reward(settings)
     training.train_base(settings)
     folder = prepare_run(settings)
-    settings.name, settings.kind = settings.name or settings.recipe, RECIPES[settings.recipe].kind
+    settings.name = settings.name or settings.recipe
     precisions = ["bf16", "fp4"] if settings.precision in (None, "both") else [str(settings.precision)]
     with cluster.connected() as lasting:
         if lasting and not service.current():
             service.check_address(settings.serve)
         trained = training.finish(folder)
         fleet = service.join(stores, settings, supervised=lasting)
-        submissions = _submit(fleet, trained.data["model"], precisions, settings)
+        model = RECIPES[settings.recipe].to_submit(trained.data["model"], settings)
+        submissions = _submit(fleet, model, precisions, settings)
         submissions = _with_quality(fleet, submissions, folder)
     deployed = [submission for submission in submissions if submission.status == Status.DEPLOYED]
     display = [*trained.display, overview.submissions_table(submissions), *overview.reasons(submissions)]
@@ -59,15 +62,23 @@ def submit(model: str, settings: Settings) -> Result:
     serving.check_address(settings)
     settings.name = settings.name or re.sub(r"[^A-Za-z0-9]+", "-", Path(model).name).strip("-")[:63] or "model"
     precision, inputs = settings.precision or "bf16", None
+    _locate_reward(settings)
     if "://" not in model:  # a remote folder is only opened on the cluster
         source = open_source(model, settings.model.revision)
-        settings.kind = kind_of(source, settings.kind)
+        settings.kind = served_kind(source, settings.kind)
         precision = settings.precision or ("fp4" if is_fp4(source.network) else "bf16")
         inputs = sample_inputs(source, settings.kind, settings) if settings.data.train else None
         model = str(source.folder) if Path(model).expanduser().is_dir() or settings.model.revision else model
     with serving.fleet_for(settings) as fleet:
         [submission] = _submit(fleet, model, [precision], settings, inputs)
     return overview.one(submission, submission.status == Status.DEPLOYED)
+
+
+def _locate_reward(settings: Settings) -> None:
+    """Checks it before anything slow. The pipeline may run in another folder than this command."""
+    if (name := settings.chat.reward) and "://" not in name:
+        check_reward(open_source(name), settings.chat)
+        settings.chat.reward = locate(name)
 
 
 def _submit(

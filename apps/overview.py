@@ -1,15 +1,19 @@
-"""Commands that only read: `status` and `settings`. They need no cluster."""
+"""Commands that only read: `status`, `preferences` and `settings`. They need no cluster."""
 
+import itertools
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from rich.table import Table
 
 from apps import cluster
 from apps.result import Result, mebibytes, milliseconds, table
+from conf.errors import InputError
 from conf.load import walk
 from conf.schema import Settings
+from registry.preferences import Preferences
 from registry.stores import Stores
 from registry.submission import Status, Submission
 
@@ -19,7 +23,8 @@ def submissions_table(submissions: Sequence[Submission]) -> Table:
         figures = submission.figures
         check, fidelity = figures.get("stress", {}), figures.get("fidelity", {})
         latencies = (milliseconds(check.get("percentiles_ms", {}), key) for key in ("p50", "p95", "p99"))
-        quality = figures.get("quality", {}).get("accuracy"), fidelity.get("agreement", fidelity.get("psnr"))
+        scores = figures.get("quality", {})
+        quality = scores.get("accuracy", scores.get("reward")), fidelity.get("agreement", fidelity.get("psnr"))
         status = f"{submission.status}{' (flagged)' * bool(submission.flag)}"
         return [
             submission.id,
@@ -30,7 +35,7 @@ def submissions_table(submissions: Sequence[Submission]) -> Table:
             status,
         ]
 
-    header = "id", "accuracy", "agreement or PSNR", "size", "p50 ms", "p95 ms", "p99 ms", "verdict", "status"
+    header = "id", "accuracy or reward", "agreement or PSNR", "size", "p50 ms", "p95 ms", "p99 ms", "verdict", "status"
     return table(header, map(row, submissions))
 
 
@@ -61,6 +66,15 @@ def status() -> Result:
         lines.append(f"Ray's job API is at {head.jobs_url}, and its token in {cluster.token_file()}.")
     kept = [submission for submission in submissions if submission.status != Status.TORNDOWN]
     return Result(data, [*lines, submissions_table(kept), *reasons(kept)] if kept else lines)
+
+
+def preferences(name: str, out: str) -> Result:
+    lines = Preferences(Stores.from_environment().registry().engine).lines(name)
+    if not (first := next(lines, None)):
+        raise InputError(f"No preference vote on {name} has its text: submit it with chat.keep_text=true.")
+    with (path := Path(out).expanduser().absolute()).open("x", encoding="utf-8") as file:
+        count = sum(bool(file.write(line)) for line in itertools.chain([first], lines))
+    return Result({"file": str(path), "pairs": count}, [f"{count} pairs are in {path}."])
 
 
 def _answers(url: str) -> bool:

@@ -62,12 +62,11 @@ def load(recipe: str | None, overrides: Sequence[str] = ()) -> Settings:
 
 def _read_recipe(recipe: str) -> dict[str, Any]:
     shipped = {path.stem: path for path in RECIPES.glob("*.yaml")}
-    if recipe in shipped:
-        return _read_yaml(shipped[recipe])
-    values = _read_yaml(Path(recipe)) if Path(recipe).is_file() else {"recipe": recipe}
+    path = shipped.get(recipe, Path(recipe))
+    values = _read_yaml(path) if path.is_file() else {"recipe": recipe}
     if (base := str(values.pop("recipe", Settings.recipe))) not in shipped:
         raise InputError(f"There is no recipe or file '{base}'; the recipes are {', '.join(sorted(shipped))}.")
-    return _read_yaml(shipped[base]) | values
+    return ({"recipe": base} if base == recipe else _read_recipe(base)) | values
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -118,5 +117,8 @@ def _check(settings: Settings) -> None:
     replicas = settings.serve.replicas
     if not re.fullmatch(r"[1-9][0-9]{0,3}(-[1-9][0-9]{0,3})?", replicas) or operator.gt(*settings.serve.replica_range):
         raise InputError(f"serve.replicas={replicas} is not valid: use a number from 1, or a range such as 1-4.")
+    for key, text in (("template", settings.chat.template), ("reward_template", settings.chat.reward_template)):
+        if text is not None and "{{" not in text:
+            raise InputError(f"chat.{key} prints nothing of the messages: give the template's text, not a file's name.")
     if settings.name is not None and not NAME.fullmatch(settings.name):
         raise InputError(f"name={settings.name} is not valid: use up to 63 letters, digits, '.', '_' or '-'.")

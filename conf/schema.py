@@ -17,7 +17,7 @@ class ModelSettings:
     base: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name, folder, `seatrial:SHAPE` or `recipe:NAME`.")
     revision: str | None = setting(None, "Branch, tag or commit of the base on the hub.")
     head: str = setting("joint", "How a decision is read.", of=("joint", "readout"))
-    full: bool = setting(False, "`flow`: train all weights, and no adapter.")
+    full: bool = setting(False, "Train all weights, and no adapter: `flow`, `sft`, `dpo` and `rl`.")
     lora_rank: int = setting(16, "Rank of the adapter on every linear layer.", 1, 1024)
     lora_alpha: float = setting(32.0, "The adapter is scaled by alpha / rank.", 1e-3)
     lora_dropout: float = setting(0.0, "Dropout on the adapter's input.", 0, 0.9)
@@ -57,7 +57,48 @@ class TrainSettings:
     rematerialize: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
     precision: str = setting("auto", "`auto` is BF16 on a GPU and FP32 on a CPU.", of=("auto", "fp32", "bf16"))
     checkpoint_every: int = setting(50, "Steps between checkpoints.", 1)
+    eval_every: int | None = setting(None, "Steps between figures on the validation rows. Unset: first and last.", 1)
     max_failures: int = setting(3, "How often lost workers are replaced.", 0)
+
+
+@dataclass
+class DpoSettings:
+    beta: float = setting(0.1, "How strongly the policy is held to the initial one.", 1e-6)
+
+
+@dataclass
+class RlSettings:
+    reward: str = setting("numeric", "`exact`, `numeric`, `FILE.py:FUNCTION`, `MODULE:FUNCTION` or a reward model.")
+    reward_timeout_s: float = setting(60.0, "How long a reward function may take to load, or for one reply.", 0.01)
+    group: int = setting(8, "Replies sampled for each prompt.", 2, 1024)
+    max_tokens: int = setting(256, "Most tokens of a reply.", 1)
+    beta: float = setting(0.001, "Weight of the KL term against the initial policy.", 0)
+    loop_weights: str = setting("uniform", "How a looped model's loops count.", of=("uniform", "progressive", "exit"))
+    alpha: float = setting(1.0, "`progressive`: loop t counts as t to this power.", -16, 16)
+    wave_tokens: int = setting(1024, "Tokens whose activations are held at once, besides shared prompts.", 1)
+
+
+@dataclass
+class ChatSettings:
+    template: str | None = setting(None, "A Jinja chat template, as text. Unset: the model's own.")
+    best_of: int = setting(1, "Replies sampled for a request, of which the best is returned.", 1, 64)
+    reward: str | None = setting(None, "Ranks them: a sequence classifier or a `reward` run. Unset: their likelihood.")
+    reward_template: str | None = setting(None, "The reward model's chat template. Unset: its own.")
+    reward_label: str | None = setting(None, "The good label of a classifier with several. Unset: its last.")
+    reward_tokens: int | None = setting(None, "The reward model reads the last so many. Unset: all that it can.", 4)
+    temperature: float = setting(1.0, "Default of a request; 0 is greedy.", 0, 2)
+    top_p: float = setting(1.0, "Default of a request.", 0, 1)
+    top_k: int = setting(0, "Default of a request; 0 for no limit.", 0)
+    min_p: float = setting(0.0, "Default of a request.", 0, 1)
+    presence_penalty: float = setting(0.0, "Default of a request.", -2, 2)
+    frequency_penalty: float = setting(0.0, "Default of a request.", -2, 2)
+    stop: list[str] = setting([], "Default of a request.")
+    max_tokens: int = setting(1024, "Default of a request, or less if there is no room for so many.", 1)
+    max_input_tokens: int | None = setting(None, "Longest prompt. Unset: what the model and the cache hold.", 1)
+    drop_old_messages: bool = setting(False, "Drop whole old messages from a history that is too long.")
+    cache_mb: int = setting(512, "Size of the cache that holds running and recent conversations.", 1)
+    prefill_tokens: int = setting(256, "Prompt tokens computed between two tokens of the running replies.", 1)
+    keep_text: bool = setting(False, "Store prompts and replies, so that preference votes can be exported.")
 
 
 @dataclass
@@ -83,8 +124,8 @@ class QuantSettings:
     )
     calibration_tokens: int = setting(8192, "Most tokens of calibration data.", 16)
     keep_dense: list[str] = setting([], "Layers left in BF16: names, their prefixes or glob patterns.")
-    min_agreement: float = setting(0.9, "Gate: least share of answers that FP4 shares with BF16.", 0, 1)
-    max_kl: float = setting(0.1, "Gate: most mean KL of FP4 from BF16, in nats.", 0)
+    min_agreement: float | None = setting(None, "Gate: least share of equal answers. Unset: 0.9; chat, 0.7.", 0, 1)
+    max_kl: float | None = setting(None, "Gate: most mean KL from BF16, in nats. Unset: 0.1; chat, 0.3.", 0)
     min_psnr: float = setting(20.0, "Gate: least PSNR of FP4's pictures against BF16's, in dB.", 0)
 
 
@@ -121,7 +162,7 @@ class ServeSettings:
 
 @dataclass
 class StressSettings:
-    rate: float = setting(4.0, "Scheduled requests a second.", 0.01, 10_000)
+    rate: float | None = setting(None, "Scheduled requests a second. Unset: 4 / `chat.best_of`.", 0.01, 10_000)
     requests: int = setting(60, "Requests measured in the first round.", 1, 100_000)
     warmup: int = setting(5, "Requests sent first and not measured.", 0, 10_000)
     max_requests: int = setting(600, "An inconclusive check gathers more, up to this many.", 1, 100_000)
@@ -133,6 +174,10 @@ class SloSettings:
     p50_ms: float | None = setting(None, "Limit on the median latency.", 0)
     p95_ms: float | None = setting(2000.0, "Limit on the 95th percentile.", 0)
     p99_ms: float | None = setting(None, "Limit on the 99th percentile.", 0)
+    ttft_p50_ms: float | None = setting(None, "Limit on the median time to a reply's first token.", 0)
+    ttft_p95_ms: float | None = setting(None, "Limit on its 95th percentile.", 0)
+    itl_p50_ms: float | None = setting(None, "Limit on the median of a reply's mean time between tokens.", 0)
+    itl_p95_ms: float | None = setting(None, "Limit on its 95th percentile.", 0)
     p50_ratio: float | None = setting(None, "Limit on the median, as a multiple of the incumbent's.", 0)
     p95_ratio: float | None = setting(None, "Limit on the 95th percentile, as a multiple of the incumbent's.", 0)
     error_rate: float = setting(0.01, "Limit on the share of requests that fail.", 0, 1)
@@ -169,6 +214,9 @@ class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
+    dpo: DpoSettings = field(default_factory=DpoSettings)
+    rl: RlSettings = field(default_factory=RlSettings)
+    chat: ChatSettings = field(default_factory=ChatSettings)
     image: ImageSettings = field(default_factory=ImageSettings)
     fusion: FusionSettings = field(default_factory=FusionSettings)
     quant: QuantSettings = field(default_factory=QuantSettings)

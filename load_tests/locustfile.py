@@ -13,6 +13,8 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -91,26 +93,43 @@ class Caller(FastHttpUser):
 
     def send(self, model: str, body: dict[str, Any], due: float | None) -> None:
         body = self.traffic.vary(body, random.randrange(100_000)) | {"model": model}
+        arrivals: list[tuple[float, Any]] = []
         try:
             with gevent.Timeout(self.options.request_timeout, TimeoutError("timed out")):
                 # Left unentered, this response reports nothing; Locust gets the scheduled time below.
-                reply: Any = self.client.post(
-                    self.traffic.route, json=body, headers=dict(self.headers), catch_response=True
-                )
+                options = {"headers": dict(self.headers), "stream": self.traffic.streams, "catch_response": True}
+                reply: Any = self.client.post(self.traffic.route, json=body, **options)  # type: ignore[arg-type]
+                if reply.status_code and self.traffic.streams:
+                    arrivals = list(_events(reply))
             if reply.status_code == 200:
-                error = self.traffic.fault(body, reply.json())
+                error = self.traffic.fault(body, [e for _, e in arrivals] if self.traffic.streams else reply.json())
             elif reply.status_code:
                 error = f"HTTP {reply.status_code}"
             else:
                 raise ConnectionError(getattr(reply.error, "original", reply.error))
             model = (reply.headers or {}).get(SUBMISSION_HEADER, model)
-        except (OSError, ValueError) as failure:
+        except (OSError, ValueError, HTTPException) as failure:
             error = f"no readable reply: {failure}"
         if due is not None:
             latency_s = time.perf_counter() - due
-            samples.append(Sample(model, time.time() - latency_s, 1000 * latency_s, error))
+            pace = _pace(arrivals, due) if arrivals and not error else ()
+            samples.append(Sample(model, time.time() - latency_s, 1000 * latency_s, error, *pace))
             details = {"response_time": 1000 * latency_s, "response_length": 0, "exception": error}
             self.environment.events.request.fire(request_type="POST", name=model, **details)
+
+
+def _events(reply: Any) -> Iterator[tuple[float, Any]]:
+    """Each with its arrival. Locust's own `iter_lines` waits for a kilobyte at a time."""
+    while line := reply._response.readline(b"\n"):
+        if line.startswith(b"data: {"):
+            yield time.perf_counter(), json.loads(line[6:])
+
+
+def _pace(arrivals: list[tuple[float, Any]], due: float) -> tuple[float, float]:
+    """Milliseconds to the first token, and between tokens. The first event is sent with the first text."""
+    (first, _), (last, final) = arrivals[0], arrivals[-1]
+    replies = len({choice["index"] for _, event in arrivals for choice in event["choices"]})
+    return 1000 * (first - due), 1000 * (last - first) / max(1, final["usage"]["completion_tokens"] / replies - 1)
 
 
 @events.test_start.add_listener
@@ -145,7 +164,9 @@ def conclude(environment: Any, **_: Any) -> None:
 
 def _hand_in(host: str, model: str, own: list[Sample]) -> bool:
     """Whether the service took the samples and passed them."""
-    body = {"samples": [{"latency_ms": round(sample.latency_ms, 3), "error": sample.error} for sample in own]}
+    times = [{key: getattr(sample, key) for key in ("latency_ms", "ttft_ms", "itl_ms")} for sample in own]
+    rounded = [{key: round(ms, 3) for key, ms in found.items() if ms is not None} for found in times]
+    body = {"samples": [found | {"error": sample.error} for found, sample in zip(rounded, own, strict=True)]}
     request = urllib.request.Request(
         f"{host.rstrip('/')}/v1/submissions/{urllib.parse.quote(model, safe='')}/checks",
         json.dumps(body).encode(),

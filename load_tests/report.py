@@ -4,7 +4,7 @@ import json
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 PERCENTILES = (5, *range(10, 100, 10), 95, 99)
@@ -16,6 +16,8 @@ class Sample:
     time: float  # when it was due, in seconds since the epoch
     latency_ms: float  # from then until the whole reply was there
     error: str | None = None
+    ttft_ms: float | None = None  # of a streamed reply: until its first token
+    itl_ms: float | None = None  # and the mean time between its tokens
 
 
 @dataclass(frozen=True)
@@ -25,24 +27,34 @@ class Report:
     mean_ms: float | None  # latencies are those of the requests that succeeded
     percentiles_ms: dict[str, float]  # p5, p10 ... p99
     errors: dict[str, int]  # the commonest
+    ttft_ms: dict[str, float] = field(default_factory=dict)  # percentiles, if replies were streamed
+    itl_ms: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         figures = [f"{key} {self.percentiles_ms[key]:.0f} ms" for key in ("p50", "p95", "p99") if self.percentiles_ms]
+        for name, found in (("to the first token", self.ttft_ms), ("between tokens", self.itl_ms)):
+            figures += [f"p95 {found['p95']:.0f} ms {name}"] if found else []
         return ", ".join([*figures, f"{self.failures} of {self.requests} requests failed"])
 
 
 def summarise(samples: Sequence[Sample]) -> Report:
-    latencies = [sample.latency_ms for sample in samples if sample.error is None]
+    good = [sample for sample in samples if sample.error is None]
     errors = Counter(sample.error for sample in samples if sample.error is not None)
-    # The inclusive method interpolates linearly between ranks. It needs two values.
-    cuts = statistics.quantiles(latencies, n=100, method="inclusive") if latencies[1:] else latencies * 99
     return Report(
         requests=len(samples),
         failures=errors.total(),
-        mean_ms=statistics.fmean(latencies) if latencies else None,
-        percentiles_ms={f"p{q}": cuts[q - 1] for q in PERCENTILES if cuts},
+        mean_ms=statistics.fmean(sample.latency_ms for sample in good) if good else None,
+        percentiles_ms=_percentiles([sample.latency_ms for sample in good]),
         errors=dict(errors.most_common(5)),
+        ttft_ms=_percentiles([sample.ttft_ms for sample in good if sample.ttft_ms is not None]),
+        itl_ms=_percentiles([sample.itl_ms for sample in good if sample.itl_ms is not None]),
     )
+
+
+def _percentiles(values: list[float]) -> dict[str, float]:
+    # The inclusive method interpolates linearly between ranks. It needs two values.
+    cuts = statistics.quantiles(values, n=100, method="inclusive") if values[1:] else values * 99
+    return {f"p{q}": cuts[q - 1] for q in PERCENTILES if cuts}
 
 
 def write_samples(path: Path, samples: Iterable[Sample]) -> None:

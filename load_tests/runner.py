@@ -25,6 +25,7 @@ class Target:
 
 
 def run_locust(target: Target, settings: StressSettings) -> list[Sample]:
+    assert settings.rate
     with tempfile.TemporaryDirectory() as scratch:
         inputs, samples = Path(scratch) / "inputs.jsonl", Path(scratch) / "samples.jsonl"
         inputs.write_bytes(target.inputs)

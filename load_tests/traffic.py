@@ -17,6 +17,7 @@ class Traffic:
     route: str
     vary: Callable[[Body, int], Body]  # so that a repeated sample is not answered from the prefix cache
     fault: Callable[[Body, Any], str | None]  # what is wrong with a reply
+    streams: bool = False  # its reply is then the list of its events
 
 
 def _new_state(body: Body, nonce: int) -> Body:
@@ -56,7 +57,29 @@ def _picture_fault(body: Body, reply: Any) -> str | None:
     return None if whole == body.get("n", 1) else "the reply lacks a picture"
 
 
+def _new_conversation(body: Body, nonce: int) -> Body:
+    """A system prompt stays cached, as it would in real traffic. A training row loses its reply."""
+    messages = body["messages"][: -1 if body["messages"][-1]["role"] == "assistant" else None]
+    first = next((message for message in messages if message["role"] == "user"), None)
+    messages = [m | {"content": f"{nonce} {m['content']}"} if m is first else m for m in messages]
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    return {"max_tokens": 16} | body | {"messages": messages} | streamed
+
+
+def _chat_fault(body: Body, events: Any) -> str | None:
+    try:
+        if any("error" in event for event in events):
+            return "the stream ended in an error"
+        ends = [choice for event in events for choice in event["choices"] if choice["finish_reason"]]
+        if len(ends) != body.get("n", 1) or events[-1]["usage"]["completion_tokens"] < 1:
+            return "the reply is not finished"
+    except (KeyError, TypeError, IndexError) as error:
+        return f"the reply is malformed ({error!r})"
+    return None
+
+
 TRAFFIC = {
+    "chat": Traffic("/v1/chat/completions", _new_conversation, _chat_fault, streams=True),
     "decision": Traffic("/v1/systemone", _new_state, _decision_fault),
     "image": Traffic("/v1/images/generations", lambda body, nonce: body | {"seed": nonce}, _picture_fault),
 }

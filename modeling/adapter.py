@@ -18,17 +18,22 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 class Trainable:
-    """A new adapter on every linear layer of the blocks. All else is frozen."""
+    """The base's own adapter, or a new one on every linear layer of the blocks. All else is frozen."""
 
     def __init__(self, model: Any, settings: ModelSettings, base: Source) -> None:
-        config = peft.LoraConfig(
-            r=settings.lora_rank,
-            lora_alpha=settings.lora_alpha,
-            lora_dropout=settings.lora_dropout,
-            target_modules=[name for prefix, block in blocks(model).items() for name in linears(block, prefix)],
-            task_type="CAUSAL_LM" if isinstance(model, GenerationMixin) else None,
-        )
-        self._adapted = _shorten(peft.get_peft_model(model, config)).eval()
+        task = "SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM" if isinstance(model, GenerationMixin) else None
+        if base.adapter:
+            self._adapted = attach(model, base.adapter, training_for=task)
+        else:
+            config = peft.LoraConfig(
+                r=settings.lora_rank,
+                lora_alpha=settings.lora_alpha,
+                lora_dropout=settings.lora_dropout,
+                target_modules=[name for prefix, block in blocks(model).items() for name in linears(block, prefix)],
+                task_type=task,
+            )
+            self._adapted = _shorten(peft.get_peft_model(model, config)).eval()
+        config = self._adapted.active_peft_config
         config.base_model_name_or_path = base.base
         config.revision = None if base.base_revision.startswith("sha256:") else base.base_revision
 
@@ -61,8 +66,11 @@ def _add_in_place(layer: Any, x: Tensor) -> Tensor:
     return out if x.dim() == 2 else out.unflatten(0, x.shape[:-1])
 
 
-def attach(model: Any, folder: Path) -> Any:
-    """Loads a saved adapter. Every tensor must be used and every target filled; PEFT itself only warns."""
+def attach(model: Any, folder: Path, training_for: str | None = None) -> Any:
+    """Loads a saved adapter. Every tensor must be used and every target filled; PEFT itself only warns.
+
+    It is frozen, unless `training_for` names a task of PEFT's. A new task may bring a new head.
+    """
     if not (folder / WEIGHTS).exists():
         raise InputError(f"{folder} has no {WEIGHTS}: save the adapter as safetensors.")
     tensors = load_file(folder / WEIGHTS)
@@ -71,8 +79,12 @@ def attach(model: Any, folder: Path) -> Any:
     try:
         config = peft.PeftConfig.from_pretrained(folder)
         config.base_model_name_or_path = None  # or PEFT warns that the hub's name has become a folder's
+        new_head = training_for == "SEQ_CLS" != config.task_type
+        config.task_type, config.inference_mode = training_for or config.task_type, not training_for
         adapted = peft.get_peft_model(model, config)
-        needed = set(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))
+        initial = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        tensors |= {name: tensor for name, tensor in initial.items() if new_head and name.endswith(".score.weight")}
+        needed = set(initial)
         allowed = needed | set(adapted.state_dict())  # adapters on embeddings carry those embeddings along
         if wrong := sorted(needed - set(tensors)) or sorted(set(tensors) - allowed):
             verb = "lacks" if wrong[0] in needed else "has no place for"
@@ -81,7 +93,7 @@ def attach(model: Any, folder: Path) -> Any:
     except (ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"The adapter in {folder} does not fit its base: {cause}.") from None
-    return _shorten(adapted).requires_grad_(False).eval()
+    return _shorten(adapted if training_for else adapted.requires_grad_(False)).eval()
 
 
 def _untie_if_adapted(model: Any, names: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -16,21 +17,26 @@ class Agreement(Fidelity):
     kl: float  # mean KL(BF16 || FP4), in nats
     answers: int
 
+    default_gate: ClassVar = 0.9, 0.1
+
     @classmethod
-    def of(cls, reference: Sequence[Tensor], other: Sequence[Tensor]) -> "Agreement":
+    def of(cls, reference: Sequence[Tensor], other: Sequence[Tensor]) -> Self:
+        """Each tensor is one answer's probabilities, or a row of them for each of several."""
         pairs = list(zip(reference, other, strict=True))
-        same = sum(bool(p.argmax() == q.argmax()) for p, q in pairs)
+        same = torch.cat([(p.argmax(-1) == q.argmax(-1)).flatten() for p, q in pairs])
         kl = sum((torch.xlogy(p, p) - torch.xlogy(p, q.clamp(min=1e-30))).sum().item() for p, q in pairs)
-        return cls(same / len(pairs), kl / len(pairs), len(pairs))
+        return cls(same.double().mean().item(), kl / len(same), len(same))
 
     @property
     def error(self) -> float:
         return self.kl
 
     def breaches(self, gate: QuantSettings) -> list[str]:
+        least = self.default_gate[0] if gate.min_agreement is None else gate.min_agreement
+        most = self.default_gate[1] if gate.max_kl is None else gate.max_kl
         checks = {
-            f"agreement < quant.min_agreement={gate.min_agreement:g}": self.agreement >= gate.min_agreement,
-            f"KL > quant.max_kl={gate.max_kl:g}": self.kl <= gate.max_kl,
+            f"agreement < quant.min_agreement={least:g}": self.agreement >= least,
+            f"KL > quant.max_kl={most:g}": self.kl <= most,
         }
         return [breach for breach, holds in checks.items() if not holds]
 

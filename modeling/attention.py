@@ -65,11 +65,12 @@ class TreePass:
     attend: Attend
     store: Any = None  # (name, fresh values) -> the values of all slots; None without a cache
     leaves: Any = None  # for recurrent layers
+    loop: int = 0  # a looped model has keys and values for each time through its layers
 
     def attention(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """From the fresh tokens' own keys and values."""
         if self.store:
-            k, v = self.store((id(layer), "k"), k), self.store((id(layer), "v"), v)
+            k, v = self.store((self.loop, id(layer), "k"), k), self.store((self.loop, id(layer), "v"), v)
         return self.attend(q, k, v, scale, window)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from conf.schema import EngineSettings
-from modeling.attention import IMPLEMENTATION, Attend, TiledAttention, TreePass
+from modeling.attention import IMPLEMENTATION, TiledAttention, TreePass
 from modeling.cpu.attention import CpuAttention
 from modeling.cpu.layer import shorten_layers
 from modeling.prefix_cache import PrefixCache
@@ -17,7 +17,7 @@ from modeling.recurrent import Leaves, run_paths_apart
 from modeling.tree import Path, Tree, pack
 
 # Each is tested against its plain forward and backward pass. Any other family runs path by path.
-TREE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "gemma3_text", "gpt2")
+TREE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "gemma3_text", "gpt2", "ouro")
 
 
 def takes_trees(config: Any) -> bool:
@@ -25,9 +25,14 @@ def takes_trees(config: Any) -> bool:
     return causal and config.model_type in TREE_FAMILIES
 
 
+def caches_trees(config: Any) -> bool:
+    """Whether a path can go on from stored keys and values alone. A recurrent layer has a state besides."""
+    return takes_trees(config) and "linear_attention" not in (getattr(config, "layer_types", None) or ())
+
+
 @dataclass(frozen=True)
 class Hidden:
-    states: Tensor  # [tokens, hidden], from the last layer
+    states: Tensor  # from the last layer: [tokens, hidden], or [tokens, loops, hidden] on request
     rows: list[np.ndarray]  # for each path, where its tokens are in `states`
 
 
@@ -43,6 +48,8 @@ class Backbone(nn.Module):
         self.cache: PrefixCache | None = None
         self.tokens_computed = 0  # ever, padding left out
         self._attention: Any = TiledAttention
+        on_cpu = self.shares_prefixes and device.type == "cpu" and self._head_size() % 8 == 0
+        self._quick_attention: Any = CpuAttention if on_cpu else TiledAttention  # takes no gradient
         self._graphs: Any = None
 
     @property
@@ -53,64 +60,72 @@ class Backbone(nn.Module):
         """Turns on what only suits inference: the prefix cache, the CPU's kernels and the GPU's options."""
         if not self.shares_prefixes:
             return
-        if self.device.type == "cpu" and self._head_size() % 8 == 0:
-            self._attention = CpuAttention
         if self.device.type == "cuda" and (engine.tree_kernel or engine.cuda_graphs):
             from modeling.gpu.attention import KernelAttention
             from modeling.gpu.graphs import Graphs
 
-            self._attention = KernelAttention
+            self._quick_attention = KernelAttention
             if engine.cuda_graphs and not self.recurrent:
                 self._graphs = Graphs(self._decode, self.device)
+        self._attention = self._quick_attention
         if engine.prefix_cache_mb and not (self.recurrent or self._graphs):
-            self.cache = PrefixCache(engine.prefix_cache_mb << 20, self._token_bytes())
+            self.cache = PrefixCache(engine.prefix_cache_mb << 20, self.token_bytes())
 
     def _head_size(self) -> int:
         config = self.decoder.config
         return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
-    def _token_bytes(self) -> int:
+    def token_bytes(self) -> int:
+        """What a cache holds for one token."""
         config = self.decoder.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         itemsize = 4 if self.device.type == "cpu" else self.decoder.dtype.itemsize
-        return (2 * config.num_hidden_layers * heads * self._head_size() + config.hidden_size) * itemsize
+        layers = config.num_hidden_layers * getattr(config, "total_ut_steps", 1)
+        return (2 * layers * heads * self._head_size() + config.hidden_size) * itemsize
 
-    def forward(self, paths: Sequence[Path]) -> Hidden:
+    def forward(self, paths: Sequence[Path], apart: bool = False, loops: bool = False) -> Hidden:
+        """`apart` computes a shared prefix once for each path. `loops` asks for the states after each loop."""
         if not self.shares_prefixes:
-            return self._plain(paths)
-        tree = pack(paths)
-        if self.cache and len(tree) <= self.cache.capacity:
-            return Hidden(self._cached(tree, self.cache), tree.rows)
-        everything = np.arange(len(tree))
-        if self._graphs and self._graphs.fits(tree):
+            return self._plain(paths, loops)
+        tree = pack(paths, apart)
+        if self.cache and len(tree) <= self.cache.capacity and not (apart or loops):
+            slots = self._fill(tree, self.cache)
+            return Hidden(self.cache.pool("states")[self._tensor(slots)], tree.rows)
+        if self._graphs and self._graphs.fits(tree) and not loops:
             self.tokens_computed += len(tree)
             return Hidden(self._graphs.run(tree), tree.rows)
-        attend: Attend = self._attention(tree, everything, everything, self.device)
+        everything = np.arange(len(tree))
+        attend = self._attention(tree, everything, everything, self.device)
         leaves = Leaves(tree, self.device) if self.recurrent else None
-        return Hidden(self._compute(tree, everything, TreePass(attend, leaves=leaves)), tree.rows)
+        return Hidden(self.compute(tree, everything, TreePass(attend, leaves=leaves), loops), tree.rows)
 
-    def _cached(self, tree: Tree, cache: PrefixCache) -> Tensor:
+    def last_states(self, paths: Sequence[Path], cache: PrefixCache) -> Tensor:
+        """Of each path's last token. Only what `cache` lacks is computed, and the paths must fit in it."""
+        slots = self._fill(tree := pack(paths), cache)
+        return cache.pool("states")[self._tensor(slots[[row[-1] for row in tree.rows]])]
+
+    def _fill(self, tree: Tree, cache: PrefixCache) -> np.ndarray:
         slots, fresh = cache.claim(tree)
         if len(fresh):
             targets = self._tensor(slots[fresh])
             try:
-                attend = self._attention(tree, fresh, slots, self.device)
+                attend = self._quick_attention(tree, fresh, slots, self.device)
                 tree_pass = TreePass(attend, lambda name, values: cache.store(name, targets, values))
-                cache.store("states", targets, self._compute(tree, fresh, tree_pass))
+                cache.store("states", targets, self.compute(tree, fresh, tree_pass))
             except BaseException:
                 cache.clear()  # slots were claimed and never filled
                 raise
-        return cache.pool("states")[self._tensor(slots)]
+        return slots
 
-    def _compute(self, tree: Tree, fresh: np.ndarray, tree_pass: TreePass) -> Tensor:
+    def compute(self, tree: Tree, fresh: np.ndarray, tree_pass: TreePass, loops: bool = False) -> Tensor:
+        """The states of the `fresh` tokens. `tree_pass` supplies the keys and values of the others."""
         self.tokens_computed += len(fresh)
-        return self._decode(self._tensor(tree.tokens[fresh]), self._tensor(tree.positions[fresh]), tree_pass)
+        return self._decode(self._tensor(tree.tokens[fresh]), self._tensor(tree.positions[fresh]), tree_pass, loops)
 
-    def _decode(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass) -> Tensor:
-        output = self.decoder(tokens[None], position_ids=positions[None], use_cache=False, tree=tree_pass)
-        return output.last_hidden_state[0]
+    def _decode(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass, loops: bool = False) -> Tensor:
+        return _states(self.decoder(tokens[None], position_ids=positions[None], use_cache=False, tree=tree_pass), loops)
 
-    def _plain(self, paths: Sequence[Path]) -> Hidden:
+    def _plain(self, paths: Sequence[Path], loops: bool) -> Hidden:
         lengths = np.array([len(path) for path in paths])
         mask = np.arange(lengths.max()) < lengths[:, None]
         tokens = np.zeros(mask.shape, dtype=np.int64)
@@ -118,7 +133,13 @@ class Backbone(nn.Module):
         self.tokens_computed += int(lengths.sum())
         output = self.decoder(self._tensor(tokens), attention_mask=self._tensor(mask), use_cache=False)
         rows = [index * mask.shape[1] + np.arange(length) for index, length in enumerate(lengths)]
-        return Hidden(output.last_hidden_state.flatten(0, 1), rows)
+        return Hidden(_states(output, loops), rows)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
+
+
+def _states(output: Any, loops: bool) -> Tensor:
+    if not loops:
+        return output.last_hidden_state.flatten(0, 1)
+    return torch.stack(output.get("loop_states", [output.last_hidden_state]), 2).flatten(0, 1)

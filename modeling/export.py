@@ -1,7 +1,7 @@
 """Writes the self-contained BF16 and FP4 folders that replicas load."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -31,6 +31,7 @@ class Export:
     source: Source
     kind: str
     samples: Samples
+    add_companions: Callable[[Path], None] = lambda folder: None
 
     def to_bf16(self, out: Path) -> None:
         with _new_folder(out) as folder:
@@ -46,7 +47,7 @@ class Export:
                 self._kind.copy(self.source, folder)
             else:
                 details = self._quantize(dense, stored_source(dense_folder), folder, settings)
-            fp4, bodies = self._load(folder), self.samples.validation
+            fp4, bodies = self._load(folder), self.samples.validation[: self._kind.fidelity_samples]
             fidelity: Any = self._kind.fidelity.of(outputs(dense, bodies), outputs(fp4, bodies))
             if fidelity.breaches(settings):
                 raise CheckError(_explain(fidelity, settings, self._worst_blocks(dense, fp4, bodies[:16])))
@@ -103,6 +104,7 @@ class Export:
 
     def _seal(self, folder: Path) -> None:
         self.samples.write(folder)
+        self.add_companions(folder)
         origin = self.source.manifest or Manifest(self.kind, self.source.base, self.source.base_revision)
         model = self._load(folder, "fp32" if default_device().type == "cpu" else "bf16")
         replace(origin, examples=record_examples(model, self.samples.validation)).write(folder)

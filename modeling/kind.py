@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from conf.schema import EngineSettings, QuantSettings
+from conf.schema import EngineSettings, QuantSettings, Settings
 from modeling.source import Source
 from quant.nvfp4 import FP4Weight
 
@@ -54,6 +54,7 @@ class Fidelity(ABC):
 class Kind(ABC):
     markers: tuple[str, ...]  # files that show another tool's folder to be of this kind
     fidelity: type[Fidelity]
+    fidelity_samples: int | None = None  # the most that are compared, where each output is large
 
     @abstractmethod
     def ask_about(self, text: str, index: int) -> dict[str, Any]:
@@ -61,6 +62,14 @@ class Kind(ABC):
 
     @abstractmethod
     def load(self, source: Source, engine: EngineSettings, device: torch.device) -> Model: ...
+
+    def serve(self, source: Source, settings: Settings, device: torch.device) -> Model:
+        """As a replica loads it, under its submission's settings."""
+        return self.load(source, settings.engine, device)
+
+    def companions(self, settings: Settings, allowed: Sequence[str] | None) -> Callable[[Path], None]:
+        """Opens the other models that a submission names. Returns what stores them in its folder."""
+        return lambda folder: None
 
     @abstractmethod
     def stored(self, source: Source) -> Any:

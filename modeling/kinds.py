@@ -8,13 +8,15 @@ from torch import Tensor
 
 from conf.errors import InputError
 from conf.schema import EngineSettings
+from modeling.chat.kind import ChatKind
+from modeling.chat.reward import RewardKind
 from modeling.decision.kind import DecisionKind
 from modeling.image.kind import ImageKind
 from modeling.kind import Kind, Model
 from modeling.network import default_device
 from modeling.source import Source
 
-KINDS: dict[str, Kind] = {"decision": DecisionKind(), "image": ImageKind()}
+KINDS: dict[str, Kind] = {"decision": DecisionKind(), "chat": ChatKind(), "image": ImageKind(), "reward": RewardKind()}
 
 
 def kind_of(source: Source, stated: str | None, default: str | None = None) -> str:

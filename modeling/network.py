@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.decision.modeling_utils import DecisionMixin
 
 from conf.errors import InputError
 from conf.schema import EngineSettings
-from modeling import adapter, machine
+from modeling import adapter, looped, machine
 from modeling.backbone import Backbone
 from modeling.source import Source
 from quant import checkpoint
@@ -21,6 +22,7 @@ from quant.layers import blocks
 from quant.swap import to_kernels
 
 transformers.logging.disable_progress_bar()
+looped.register()
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,16 @@ def load_tokenizer(source: Source) -> Any:
         raise InputError(f"{source.folder} has no tokenizer that loads: {_first_line(error)}") from None
 
 
-def load_config(source: Source) -> Any:
+def load_config(source: Source, classifier: bool = False) -> Any:
     """A checkpoint with a published decision head next to its weights gives a JevConfig."""
     try:
         published, _ = transformers.JevForDecision.checkpoint_config(source.weights)
         config = published or transformers.AutoConfig.from_pretrained(source.weights, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"{source.weights}/config.json does not load: {_first_line(error)}") from None
-    if config.model_type != "jev" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if classifier and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise InputError(f"{source.base} is a {config.model_type} model, which has no form as a sequence classifier.")
+    if not classifier and config.model_type != "jev" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{source.base} is a {config.model_type} model: name a causal language model.")
     # A config can name kernels on the hub, which transformers would fetch and run.
     config._attn_implementation = config._experts_implementation = None
@@ -65,23 +69,39 @@ def empty_model(config: Any) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def load_weights(source: Source) -> Any:
-    """The frozen model as it is stored, on the CPU and without its adapter."""
-    config = load_config(source)
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def load_weights(source: Source, classifier: bool = False) -> Any:
+    """The frozen model as it is stored, on the CPU and without its adapter.
+
+    As a `classifier`, a language model gets a new head with one output, for an adapter to fill.
+    """
+    config = load_config(source, classifier)
+    loader, optional = transformers.AutoModelForCausalLM, {"proj.bias"}  # a decision head without one gets zeros
+    if classifier:
+        loader = transformers.AutoModelForSequenceClassification
+        if not is_classifier(config):
+            config.num_labels, optional = 1, {"score.weight"}
+    elif config.model_type == "jev":  # past its mixin, which cannot return the loading info
+        loader = super(DecisionMixin, transformers.JevForDecision)
     try:
         if checkpoint.is_fp4(source.weights):
+            if classifier:
+                raise InputError(f"{source.base} is in FP4, and a reward model must be dense.")
             model = empty_model(config)
             checkpoint.read_into(model, source.weights)
         else:
-            loader = transformers.AutoModelForCausalLM
-            if config.model_type == "jev":  # past its mixin, which cannot return the loading info
-                loader = super(DecisionMixin, transformers.JevForDecision)
             options = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False}
             model, info = loader.from_pretrained(source.weights, config=config, output_loading_info=True, **options)
-            if missing := sorted(set(info["missing_keys"]) - {"proj.bias"}):  # a head without one gets zeros
+            if missing := sorted(set(info["missing_keys"]) - optional):
                 raise InputError(f"{source.base} lacks {len(missing)} tensors, such as {missing[0]}.")
     except (SafetensorError, OSError) as error:
         raise InputError(f"The weights in {source.weights} do not load: {_first_line(error)}") from None
+    if "score.weight" in optional:
+        model.score = nn.Linear(model.score.in_features, 1, bias=False, dtype=torch.float32)
+        nn.init.zeros_(model.score.weight)
     return model.requires_grad_(False).eval()
 
 
@@ -108,14 +128,20 @@ def _own_tensors(module: nn.Module) -> Iterable[Tensor]:
     return *module.parameters(recurse=False), *module.buffers(recurse=False)
 
 
-def load_network(source: Source, device: torch.device, engine: EngineSettings) -> Network:
-    """For inference. An adapter stays apart from its base, so the model is exactly the one trained."""
-    stock = load_weights(source)
+def load_network(source: Source, device: torch.device, engine: EngineSettings, share_prefixes: bool = True) -> Network:
+    """For inference."""
+    return prepare(load_weights(source), source.adapter, device, engine, share_prefixes)
+
+
+def prepare(
+    stock: Any, adapter_folder: Path | None, device: torch.device, engine: EngineSettings, share_prefixes: bool = True
+) -> Network:
+    """An adapter stays apart from its base, so the model is exactly the one trained."""
     decoder = stock.get_decoder()
-    place(decoder, device, engine, fuse=source.adapter is None)
-    if source.adapter:
-        adapter.attach(stock, source.adapter)
-    backbone = Backbone(decoder, device)
+    place(decoder, device, engine, fuse=adapter_folder is None)
+    if adapter_folder:
+        adapter.attach(stock, adapter_folder)
+    backbone = Backbone(decoder, device, share_prefixes)
     backbone.accelerate(engine)
     machine.release_freed_memory()
     return Network(stock, backbone)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from modeling.tree import Tree
+from modeling.tree import Path, Tree
 
 ROOT = -1
 
@@ -23,6 +23,14 @@ class PrefixCache:
     @property
     def nbytes(self) -> int:
         return sum(pool.nbytes for pool in self._pools.values())
+
+    def known(self, path: Path) -> int:
+        """How many of the path's first tokens are here."""
+        slot: int | None = ROOT
+        for count, token in enumerate(path):
+            if (slot := self._slots.get((slot, token))) is None:  # type: ignore[arg-type]
+                return count
+        return len(path)
 
     def claim(self, tree: Tree) -> tuple[np.ndarray, np.ndarray]:
         """A slot for each token of `tree`, and the tokens that the caller must now compute and `store`."""

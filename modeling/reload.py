@@ -13,7 +13,7 @@ from modeling.source import open_source
 
 TOLERANCE = 1e-4
 EXAMPLES = 4
-NUMBERS = 256  # of one output, at most
+NUMBERS = 256  # a larger output is sampled
 
 
 def record_examples(model: Model, bodies: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -24,7 +24,9 @@ def record_examples(model: Model, bodies: Sequence[dict[str, Any]]) -> list[dict
 
 
 def _sampled(output: torch.Tensor) -> list[float]:
-    return output.flatten()[:: -(-output.numel() // NUMBERS)].tolist()
+    """Of a large output, also the peak of each row: most of a vocabulary's probabilities are nearly zero."""
+    parts = [output, output.amax(-1)] if output.numel() > NUMBERS else [output]
+    return [number for part in parts for number in part.flatten()[:: -(-part.numel() // NUMBERS)].tolist()]
 
 
 def check_reload(folder: Path, activations: str) -> float:

@@ -37,3 +37,8 @@ def read_samples(folder: Path, kind: str) -> Samples:
         return Samples(*([json.loads(x) for x in (folder / name).read_bytes().splitlines()] for name in FILES))
     paragraphs = PROSE.read_text(encoding="utf-8").strip().split("\n\n")
     return Samples.split([KINDS[kind].ask_about(text, index) for index, text in enumerate(paragraphs)])
+
+
+def shipped(name: str) -> dict[str, str]:
+    """A recipe's sample, by split."""
+    return {split: str(SAMPLES / f"{name}_{split}.jsonl") for split in ("train", "test")}

@@ -98,6 +98,8 @@ def _open(name: str, revision: str | None, allowed: Sequence[str] | None) -> Sou
             check_path(str(path), allowed or ())
         if not folder.is_dir():
             raise InputError(f"There is no model folder {folder}.")
+        if (folder / "run.json").exists() and (folder / "model").is_dir():  # a run stands for its model
+            name = str(folder := folder / "model")
     if allowed is not None:
         check_references(folder)
     if manifest := read_manifest(folder):
@@ -125,3 +127,8 @@ def _weights_hash(folder: Path, manifest: Manifest | None) -> str:
     paths = folder.rglob("*.safetensors") if (folder / PIPELINE_INDEX).exists() else folder.glob("*.safetensors")
     digests = [known.get(path.relative_to(folder).as_posix()) or sha256(path) for path in sorted(paths)]
     return "sha256:" + hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def locate(name: str) -> str:
+    """The name as any working folder understands it."""
+    return str(Path(name).expanduser().absolute()) if Path(name).expanduser().is_dir() else name

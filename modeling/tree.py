@@ -31,14 +31,17 @@ class Tree:
         return [self.rows[owner] for owner in self.owners[self.ends == np.arange(len(self)) + 1]]
 
 
-def pack(paths: Sequence[Path]) -> Tree:
-    """In sorted order, a path shares with the one before it all that it shares with any earlier one."""
+def pack(paths: Sequence[Path], apart: bool = False) -> Tree:
+    """In sorted order, a path shares with the one before it all that it shares with any earlier one.
+
+    Paths that are kept `apart` share nothing.
+    """
     tokens, positions, ends, owners = np.empty((4, sum(map(len, paths))), dtype=np.int64)
     rows = [np.empty(0, dtype=np.int64)] * len(paths)
     previous, size = np.empty(0, dtype=np.int64), 0
     for index in sorted(range(len(paths)), key=paths.__getitem__):
         path = np.array(paths[index], dtype=np.int64)
-        overlap = min(len(path), len(previous))
+        overlap = 0 if apart else min(len(path), len(previous))
         differences = np.flatnonzero(path[:overlap] != tokens[previous[:overlap]])
         shared = differences[0] if len(differences) else overlap
         ends[previous[shared:]] = size

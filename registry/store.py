@@ -14,7 +14,7 @@ from registry.database import connect, insert
 from registry.submission import NEXT, Status, Submission
 from registry.tables import entries, events, submissions, votes
 
-SUBMISSION_SECTIONS = "quant", "engine", "serve", "stress", "slo", "rollout"
+SUBMISSION_SECTIONS = "quant", "engine", "chat", "serve", "stress", "slo", "rollout"
 
 
 class UnknownSubmissionError(InputError):

@@ -50,6 +50,24 @@ votes = Table(
     Column("time", Double, nullable=False),
 )
 
+exchanges = Table(  # kept for a while, where chat.keep_text is on
+    "exchanges",
+    metadata,
+    Column("request", Text, primary_key=True),
+    Column("submission", Text, ForeignKey("submissions.id"), nullable=False),
+    Column("messages", JSON, nullable=False),
+    Column("reply", JSON, nullable=False),
+    Column("time", Double, nullable=False, index=True),
+)
+
+pairs = Table(  # two exchanges that a vote compared, under the vote's key
+    "pairs",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("name", Text, nullable=False, index=True),
+    Column("row", JSON, nullable=False),
+)
+
 leases = Table(
     "leases",
     metadata,

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +38,7 @@ class Batcher:
         self._run, self._budget, self._thread = run, budget, thread
         self._waiting: list[Waiting] = []
         self._work = asyncio.Event()
-        self._loop = asyncio.create_task(self._serve())
+        self.task = asyncio.create_task(self._serve())
 
     async def submit(self, item: Any, tokens: int) -> Any:
         future = asyncio.get_running_loop().create_future()
@@ -46,9 +46,8 @@ class Batcher:
         self._work.set()
         return await future
 
-    def check_health(self) -> None:
-        if self._loop.done():
-            raise RuntimeError("The batch loop has ended.")
+    async def pieces(self, encoded: Any) -> AsyncGenerator[Any, None]:
+        yield await self.submit(encoded, encoded.tokens)
 
     async def _serve(self) -> None:
         while True:

@@ -17,7 +17,7 @@ from serve.routing import incumbents
 
 SWEEP_ROUND_S = 5  # at least: a shorter burst fits in the queue at any rate
 SWEEP_ROUNDS, SWEEP_PRECISION = 12, 1.15
-MAX_RATE = 10_000
+DEFAULT_RATE, MAX_RATE = 4.0, 10_000
 
 
 class Checks:
@@ -25,9 +25,10 @@ class Checks:
         self._stores, self._registry, self._url = stores, stores.registry(), url
 
     def run(self, submission: Submission, settings: Settings, origin: str) -> Verdict:
+        rate = _rate(settings)
         with lease(self._registry.engine, "stress"):  # two at once would measure each other
-            samples = self._gather(submission, settings.stress, settings.slo)
-        return self.record(submission, samples, settings.slo, origin, rate=settings.stress.rate)
+            samples = self._gather(submission, replace(settings.stress, rate=rate), settings.slo)
+        return self.record(submission, samples, settings.slo, origin, rate=rate)
 
     def record(
         self, submission: Submission, samples: Sequence[Sample], slo: SloSettings, origin: str, **more: Any
@@ -43,10 +44,10 @@ class Checks:
 
     def sweep(self, submission: Submission, settings: Settings) -> dict[str, Any]:
         """Doubles or halves the rate until it has one that passes and one that does not, then bisects."""
-        rate, held, broke = settings.stress.rate, 0.0, float(MAX_RATE)
+        rate, held, broke = _rate(settings), 0.0, float(MAX_RATE)
         rounds: list[dict[str, Any]] = []
         with lease(self._registry.engine, "stress"):
-            while len(rounds) < SWEEP_ROUNDS and broke > SWEEP_PRECISION * held and rate >= settings.stress.rate / 4:
+            while len(rounds) < SWEEP_ROUNDS and broke > SWEEP_PRECISION * held and rate >= _rate(settings) / 4:
                 load = replace(
                     settings.stress,
                     rate=rate,
@@ -76,6 +77,10 @@ class Checks:
                 break
             samples += run_locust(target, replace(load, requests=more))
         return samples
+
+
+def _rate(settings: Settings) -> float:
+    return settings.stress.rate or DEFAULT_RATE / settings.chat.best_of
 
 
 def _assess(id: str, samples: Sequence[Sample], slo: SloSettings) -> tuple[Verdict, dict[str, Any]]:

@@ -1,8 +1,9 @@
 """The pipeline's one heavy stage: a submitted model becomes a stored artifact."""
 
 import contextlib
+import copy
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from upath import UPath
 
 from conf.errors import InputError
 from conf.transfer import download
+from load_tests.traffic import TRAFFIC
 from modeling import machine
 from modeling.export import Export
-from modeling.kinds import kind_of
+from modeling.kinds import KINDS, kind_of
 from modeling.samples import Samples, read_samples
-from modeling.source import open_source
+from modeling.source import Source, open_source
 from registry.artifacts import MANIFEST, Artifacts, file_hash
 from registry.submission import Submission
 
@@ -30,10 +32,12 @@ def convert(
     with (
         _local(submission.model, allowed) as (name, folders),
         Artifacts(artifacts_url).creating(submission.id) as out,
+        contextlib.ExitStack() as stack,
     ):
         source = open_source(name, allowed=folders)
-        kind = kind_of(source, submission.kind)
-        export = Export(source, kind, Samples.split(inputs) if inputs else read_samples(source.folder, kind))
+        kind = served_kind(source, submission.kind)
+        samples = Samples.split(inputs) if inputs else read_samples(source.folder, kind)
+        export = Export(source, kind, samples, _companions(submission, kind, allowed, stack))
         figures: dict[str, Any] = {}
         if submission.precision == "fp4":
             figures["fidelity"] = export.to_fp4(out, submission.settings.quant)
@@ -41,6 +45,21 @@ def convert(
             export.to_bf16(out)
         figures["size_bytes"] = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
         return {"kind": kind, "artifact_hash": file_hash(out / MANIFEST), "figures": figures}
+
+
+def served_kind(source: Source, stated: str | None) -> str:
+    if (kind := kind_of(source, stated)) not in TRAFFIC:
+        raise InputError(f"A {kind} model has no route of its own: name it in a chat model's chat.reward.")
+    return kind
+
+
+def _companions(
+    submission: Submission, kind: str, allowed: Sequence[str] | None, stack: contextlib.ExitStack
+) -> Callable[[Path], None]:
+    settings = copy.deepcopy(submission.settings)
+    if settings.chat.reward:
+        settings.chat.reward, allowed = stack.enter_context(_local(settings.chat.reward, allowed))
+    return KINDS[kind].companions(settings, allowed)
 
 
 @contextlib.contextmanager

@@ -133,6 +133,8 @@ class Fleet:
                 if stored_form(settings) != stored_form(submission.settings):
                     raise InputError(f"{id} is deployed: deactivate it first, then redeploy it with new settings.")
                 return submission
+            if settings.chat.reward != submission.settings.chat.reward:
+                raise InputError(f"{id} is stored with its reward model: submit it again to change chat.reward.")
             self.registry.update(id, stored_settings=stored_form(settings))
             try:
                 self.trial(id, "redeploy")

@@ -1,5 +1,6 @@
 """The decisions about latency and errors, as pure functions of the figures."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,13 @@ class Limit:
     percentile: int
     ms: float
     origin: str
+    measure: str = "latency_ms"  # a field of a sample
+
+    def measured(self, report: Report) -> float:
+        """A reply that is not streamed has its first token when it has its last."""
+        first, between = report.ttft_ms or report.percentiles_ms, report.itl_ms
+        found = {"latency_ms": report.percentiles_ms, "ttft_ms": first, "itl_ms": between}[self.measure]
+        return found.get(f"p{self.percentile}", 0.0)
 
 
 def samples_needed(percentile: int) -> int:
@@ -43,6 +51,9 @@ def limits(slo: SloSettings, incumbent: Report | None) -> list[Limit]:
     """A relative limit only applies beside an incumbent that has answered often enough."""
     absolute = {50: slo.p50_ms, 95: slo.p95_ms, 99: slo.p99_ms}
     found = [Limit(q, ms, f"slo.p{q}_ms={ms:g}") for q, ms in absolute.items() if ms is not None]
+    for measure, q in itertools.product(("ttft", "itl"), (50, 95)):
+        if (ms := getattr(slo, key := f"{measure}_p{q}_ms")) is not None:
+            found.append(Limit(q, ms, f"slo.{key}={ms:g}", f"{measure}_ms"))
     for q, ratio in {50: slo.p50_ratio, 95: slo.p95_ratio}.items():
         if ratio is not None and incumbent and incumbent.requests - incumbent.failures >= samples_needed(q):
             ms = incumbent.percentiles_ms[f"p{q}"]
@@ -64,7 +75,7 @@ def judge(report: Report, slo: SloSettings, incumbent: Report | None = None) -> 
     for limit in limits(slo, incumbent):
         if answered < (needed := samples_needed(limit.percentile)):
             doubts.append(f"p{limit.percentile} needs {needed} replies")
-        elif (measured := report.percentiles_ms[f"p{limit.percentile}"]) > limit.ms:
+        elif (measured := limit.measured(report)) > limit.ms:
             breaches.append(f"p{limit.percentile} of {measured:.1f} ms is above {limit.origin}")
     if incumbent and not breaches:
         relative = [q for q, ratio in {50: slo.p50_ratio, 95: slo.p95_ratio}.items() if ratio is not None]
@@ -80,10 +91,10 @@ def live_breach(samples: Sequence[Sample], slo: SloSettings, incumbent: Sequence
         return None
     if report.failures and _chance(report.failures, report.requests, slo.error_rate) < LIVE_DOUBT:
         return f"live failures are above slo.error_rate={slo.error_rate:g} ({report})"
-    latencies = [sample.latency_ms for sample in samples if sample.error is None]
     for limit in limits(slo, summarise(incumbent)):
-        slow = sum(latency > limit.ms for latency in latencies)
-        if slow and _chance(slow, len(latencies), 1 - limit.percentile / 100) < LIVE_DOUBT:
+        times = [ms for s in samples if s.error is None and (ms := getattr(s, limit.measure)) is not None]
+        slow = sum(ms > limit.ms for ms in times)
+        if slow and _chance(slow, len(times), 1 - limit.percentile / 100) < LIVE_DOUBT:
             return f"the live p{limit.percentile} is above {limit.origin} ({report})"
     return None
 

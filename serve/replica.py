@@ -2,45 +2,68 @@
 
 import asyncio
 import gc
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from typing import Any
 
 from conf.errors import InputError
 from registry.artifacts import Artifacts
 from registry.submission import Submission
 from serve.batching import Batcher
+from serve.streaming import Streamer
+
+# Of a reply. A request's own fault is returned, not raised, so that Serve neither logs nor counts it.
+Piece = dict[str, Any] | InputError
 
 
-class Replica:
-    async def __init__(self, submission: Submission, artifacts_url: str) -> None:  # type: ignore[misc]
-        # The model lives on one thread, since OpenMP keeps a team for each thread that computes.
-        self._compute, self._tokenizer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._model = await asyncio.wrap_future(self._compute.submit(_load, submission, Artifacts(artifacts_url)))
-        self._batcher = Batcher(self._model.run, submission.settings.serve.batch_tokens, self._compute)
+class Host:
+    """A model that answers requests. It computes on `compute` alone, since OpenMP keeps a team for each thread."""
 
-    async def infer(self, body: dict[str, Any]) -> dict[str, Any] | InputError:
-        """A request's own fault is returned, not raised, so that Serve neither logs nor counts it."""
+    def __init__(self, model: Any, batch_tokens: int, compute: ThreadPoolExecutor) -> None:
+        self._model, self._tokenizer = model, ThreadPoolExecutor(1)
+        generates = hasattr(model, "engine")
+        self.scheduler = Streamer(model, compute) if generates else Batcher(model.run, batch_tokens, compute)
+
+    async def stream(self, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
         try:
             encoded = await asyncio.wrap_future(self._tokenizer.submit(self._model.encode, body))
         except InputError as error:
-            return error
-        return await self._batcher.submit(encoded, encoded.tokens)
+            yield error
+            return
+        async with aclosing(self.scheduler.pieces(encoded)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def infer(self, body: dict[str, Any]) -> Piece:
+        """For a request that is not streamed, and so has one piece."""
+        [piece] = [piece async for piece in self.stream(body)]
+        return piece
 
     def check_health(self) -> None:
-        self._batcher.check_health()
+        if self.scheduler.task.done():
+            raise RuntimeError("The batch loop has ended.")
+
+
+class Replica(Host):
+    async def __init__(self, submission: Submission, artifacts_url: str) -> None:  # type: ignore[misc]
+        compute = ThreadPoolExecutor(1)
+        model = await asyncio.wrap_future(compute.submit(_load, submission, Artifacts(artifacts_url)))
+        super().__init__(model, submission.settings.serve.batch_tokens, compute)
 
 
 def _load(submission: Submission, artifacts: Artifacts) -> Any:
     # Imported here: the gateway and the command line import this module, and have no use for torch.
     from modeling import machine
-    from modeling.kinds import load_model
+    from modeling.kinds import KINDS
+    from modeling.network import default_device
     from modeling.source import stored_source
 
     assert submission.artifact_hash
     machine.claim(submission.settings.engine.threads)
     source = stored_source(artifacts.fetch(submission.id, submission.artifact_hash))
     assert source.manifest
-    model = load_model(source, source.manifest.kind, submission.settings.engine)
+    model = KINDS[source.manifest.kind].serve(source, submission.settings, default_device())
     model.run([model.encode(source.manifest.examples[0]["input"])])  # a model that cannot answer never starts
     machine.pin_threads()
     gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a request

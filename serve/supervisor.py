@@ -5,8 +5,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from conf.schema import SloSettings
+from load_tests.traffic import TRAFFIC
+from registry.preferences import Preferences
 from registry.stores import Stores
 from registry.submission import Status, Submission
 from serve import applications, pipeline, ratings
@@ -92,7 +96,7 @@ class Supervisor:
             ids = [submission.id, *(rival.id for rival in rivals[:1])]
             if (samples := applications.ask_gateway("live_samples", ids, submission.changed_at)) is None:
                 continue
-            if breach := live_breach(samples[0], submission.settings.slo, samples[1] if rivals else []):
+            if breach := live_breach(samples[0], _live_slo(submission), samples[1] if rivals else []):
                 self._fleet.condemn(submission.id, f"Rolled back: {breach}.")
             elif not rivals:
                 self._ramp(submission, 1.0, live)
@@ -116,6 +120,7 @@ class Supervisor:
                     self._fleet.condemn(id, reason, {"ratings": rated.rows()})
 
     def _clean_up(self) -> None:
+        Preferences(self._registry.engine).forget_old()
         retention = self._watch.retention_s
         for submission in self._registry.find([Status.INACTIVE]):
             if retention is not None and time.time() - submission.changed_at > retention:
@@ -133,6 +138,12 @@ class Supervisor:
             if not self._fleet.artifacts.is_local:
                 applications.clear_caches(ended)
             self._cleared |= ended
+
+
+def _live_slo(submission: Submission) -> SloSettings:
+    """A generated reply takes as long as its caller lets it, so its whole latency has no absolute limit."""
+    slo = submission.settings.slo
+    return replace(slo, p50_ms=None, p95_ms=None, p99_ms=None) if TRAFFIC[str(submission.kind)].streams else slo
 
 
 def _repeat(duty: Callable[[], None], pause_s: float) -> None:

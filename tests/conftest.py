@@ -40,7 +40,8 @@ def start_loop(base, tickets):
     """The loop as a worker builds it, in this process."""
 
     def start(out, *overrides, recipe="decision"):
-        defaults = [f"model.base={base}", f"data.train={tickets}"] * (recipe == "decision")
+        defaults = [f"model.base={base}"] * (recipe not in ("flow", "fusion"))
+        defaults += [f"data.train={tickets}"] * (recipe == "decision")
         run = prepare_run(load(recipe, [*defaults, "train.steps=4", "train.batch_size=6", f"out={out}", *overrides]))
         return Loop(run, Plan.from_json(run.read_plan()), out / "data", torch.device("cpu"))
 
@@ -54,6 +55,15 @@ def trained(start_loop, tmp_path_factory):
     data = tiny.write_rows(out.parent / "all.jsonl", tiny.TICKETS)
     settings = f"data.train={data}", "train.steps=150", "train.batch_size=16", "train.lr=5e-3"
     start_loop(out, *settings).train({"worker": "w"})
+    return out
+
+
+@pytest.fixture(scope="session")
+def chatty(start_loop, tmp_path_factory):
+    """A finished run that has learned the sample replies."""
+    out = tmp_path_factory.mktemp("runs") / "sft"
+    settings = "train.steps=120", "train.batch_size=8", "train.lr=1e-2", "model.full=true"
+    start_loop(out, *settings, recipe="sft").train({"worker": "w"})
     return out
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from conf.errors import InputError
 from conf.load import flatten, load
 from modeling.kinds import load_model, uncached
 from modeling.source import open_source
@@ -16,6 +16,7 @@ from serve.fleet import Fleet, Service
 from serve.gateway.access import Keys
 from serve.gateway.app import create_app
 from serve.gateway.dispatch import Dispatcher
+from serve.replica import Host
 from serve.routing import Routes
 from tests import servers
 
@@ -25,7 +26,7 @@ class Gateway:
         self.fleet = Fleet(Stores.from_environment(), Service("", flatten(load(None, overrides))))
         self.registry, self.folder = self.fleet.registry, folder
         self.kind = (source := open_source(folder)).manifest.kind
-        self.model = load_model(source, self.kind, uncached())
+        self.model, self._host = load_model(source, self.kind, uncached()), None
         self.dispatcher = Dispatcher(self.registry, self._call, None)
         self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
 
@@ -40,10 +41,10 @@ class Gateway:
 
     async def _call(self, id, body):
         await self.before_answer(id)
-        try:
-            return self.model.run([self.model.encode(body)])[0]
-        except InputError as error:
-            return error
+        self._host = self._host or Host(self.model, 512, ThreadPoolExecutor(1))
+        async with contextlib.aclosing(self._host.stream(body)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def _act(self, method, *arguments):
         submission = await asyncio.to_thread(getattr(self.fleet, method), *arguments)

@@ -43,7 +43,7 @@ def test_only_the_bad_request_of_a_batch_fails():
     async def scenario(batcher, gate):
         gate.set()
         results = await asyncio.gather(*(batcher.submit(item, 1) for item in (1, -1, 2)), return_exceptions=True)
-        batcher.check_health()
+        assert not batcher.task.done()
         return results
 
     (first, bad, last), batches = with_batcher(scenario)
@@ -65,7 +65,7 @@ def test_health_covers_the_batch_loop():
     async def scenario(batcher, _):
         batcher._loop.cancel()
         await asyncio.sleep(0.01)
-        batcher.check_health()
+        assert not batcher.task.done()
 
     with pytest.raises(RuntimeError, match="batch loop"):
         with_batcher(scenario)

@@ -1,5 +1,7 @@
 """Tiny real models, built from a config, and the requests that the tests ask them."""
 
+import copy
+import functools
 import json
 from pathlib import Path
 
@@ -7,7 +9,10 @@ import tokenizers
 import torch
 import transformers
 
+from modeling import looped
 from modeling.samples import SAMPLES
+
+looped.register()
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -37,6 +42,7 @@ FAMILIES = {
         "linear_num_value_heads": 4,
     },
     "gemma3_text": SHAPE | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "ouro": SHAPE | {"total_ut_steps": 4},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 1024},
     "gpt_neox": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
@@ -46,6 +52,11 @@ REQUESTS = [{"state": row["state"], "questions": row["questions"]} for row in TI
 
 
 def tokenizer():
+    return copy.deepcopy(_tokenizer())
+
+
+@functools.cache
+def _tokenizer():
     core = tokenizers.Tokenizer(tokenizers.models.BPE())
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
@@ -72,6 +83,15 @@ def model(family="llama", seed=0, **changes):
 
 def save(folder: Path, family="llama", dtype=torch.bfloat16, **changes) -> Path:
     model(family, **changes).to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_classifier(folder: Path, labels=2) -> Path:
+    torch.manual_seed(0)
+    shape = {"dim": 32, "hidden_dim": 64, "n_layers": 1, "n_heads": 2, "max_position_embeddings": 48}
+    config = transformers.DistilBertConfig(vocab_size=VOCABULARY, num_labels=labels, initializer_range=0.3, **shape)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

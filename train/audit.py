@@ -3,12 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from conf.errors import InputError
 from conf.load import restore
-from conf.schema import TrainSettings
+from conf.schema import Settings, TrainSettings
 from train import run_folder as files
 from train.run_folder import RunFolder
 
@@ -23,10 +23,16 @@ class Audit:
     redone_steps: list[int]  # made again after a crash, from the checkpoint before them
 
 
-def audit(run: RunFolder) -> Audit:
+def audit(run: RunFolder, profile: Settings | None = None) -> Audit:
+    """With a `profile`, the records are held against its recipe, schedule and rematerialisation."""
     if not (plan := run.read_plan()):
         raise InputError(f"{run.location} is not a run: it has no {files.PLAN}.")
-    settings = restore(plan["settings"]).train
+    frozen = restore(plan["settings"])
+    settings = frozen.train
+    if profile:
+        if profile.recipe != frozen.recipe:
+            return Audit([f"The run's recipe is {frozen.recipe}, and the profile's {profile.recipe}."], 0, 0, [])
+        settings = replace(settings, schedule=profile.train.schedule, rematerialize=profile.train.rematerialize)
     try:
         return examine(settings, run.read_log(files.WORKERS), run.read_log(files.RECEIPTS), run.read(files.RESULT))
     except InputError as error:

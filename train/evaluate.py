@@ -2,13 +2,16 @@
 
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from conf.errors import InputError
 from conf.schema import Settings
+from modeling.chat.render import Renderer
+from modeling.chat.request import ChatRequest
 from modeling.decision.model import Encoder
 from modeling.image.folder import read_sampling
 from modeling.image.model import Encoder as ImageEncoder
@@ -17,26 +20,32 @@ from modeling.kinds import kind_of, load_model
 from modeling.samples import MAX_CALIBRATION, MAX_VALIDATION
 from modeling.source import Source
 from train import quality
+from train.data.chats import read_conversations
 from train.data.decisions import DecisionReader
 from train.data.images import read_prompts
-from train.data.order import batch_at, share_out
-from train.data.staging import Reader, Rows, stage
+from train.data.order import batch_at
+from train.data.staging import Measure, Reader, Rows, Staged, by_input, stage
 
 log = logging.getLogger("seatrial")
 
 BATCH_ROWS = 64
 
 
-def evaluate(source: Source, settings: Settings) -> dict[str, Any]:
+@contextmanager
+def test_rows(settings: Settings, read: Reader, measure: Measure) -> Iterator[tuple[Rows, Staged]]:
     if not settings.data.test:
         raise InputError("Name the labelled file with data.test=FILE.")
-    model = load_model(source, kind_of(source, settings.kind, "decision"), settings.engine)
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch) / "test.arrow"
-        staged = stage(settings.data.test, _reader(source, settings), model.encode, path)
+        staged = stage(settings.data.test, read, measure, path := Path(scratch) / "test.arrow")
         if staged.too_long:
             log.warning(f"{settings.data.test}: left out {staged.too_long} rows that are too long.")
-        predictions = predict(model, Rows(path))
+        yield Rows(path), staged
+
+
+def evaluate(source: Source, settings: Settings) -> dict[str, Any]:
+    model = load_model(source, kind_of(source, settings.kind, "decision"), settings.engine)
+    with test_rows(settings, _reader(source, settings), by_input(model.encode)) as (rows, staged):
+        predictions = predict(model, rows)
     return {
         "metrics": quality.metrics(predictions),
         "questions": quality.by_question(predictions),
@@ -48,14 +57,14 @@ def evaluate(source: Source, settings: Settings) -> dict[str, Any]:
 
 
 def predict(model: Model, rows: Rows) -> list[quality.Prediction]:
-    return [p for piece in share_out(len(rows), 1, 0, BATCH_ROWS) for p in quality.predict(model, rows.read(piece))]
+    return [prediction for batch in rows.batches(BATCH_ROWS) for prediction in quality.predict(model, batch)]
 
 
 def sample_inputs(source: Source, kind: str, settings: Settings) -> list[dict[str, Any]]:
     """Requests drawn from `data.train`, for a model that should be calibrated and stressed on them."""
     read, encode = _INPUTS[kind](source, settings)
     with tempfile.TemporaryDirectory() as scratch:
-        stage(str(settings.data.train), read, encode, path := Path(scratch) / "rows")
+        stage(str(settings.data.train), read, by_input(encode), path := Path(scratch) / "rows")
         rows = Rows(path)
         chosen = batch_at(0, min(len(rows), MAX_CALIBRATION + MAX_VALIDATION), len(rows), seed=0)
         return [row["input"] for row in rows.read(chosen)]
@@ -69,7 +78,13 @@ def _reader(source: Source, settings: Settings) -> DecisionReader:
     return DecisionReader(settings.data, asked[0] if single and not settings.data.question else None)
 
 
+def _chat_encoder(source: Source, settings: Settings) -> Callable[[dict[str, Any]], ChatRequest]:
+    renderer = Renderer(source, settings.chat.template)
+    return lambda body: ChatRequest(renderer.prompt(body["messages"], renderer.max_positions // 2), body["max_tokens"])
+
+
 _INPUTS: dict[str, Callable[[Source, Settings], tuple[Reader, Any]]] = {
     "decision": lambda source, settings: (_reader(source, settings), Encoder(source)),
+    "chat": lambda source, settings: (read_conversations, _chat_encoder(source, settings)),
     "image": lambda source, _: (partial(read_prompts, seeds=1), ImageEncoder(source, read_sampling(source).size)),
 }

@@ -19,10 +19,11 @@ from train import checkpoint, parallel
 from train import run_folder as files
 from train.data.order import batch_at
 from train.data.staging import Rows
-from train.lora import activations
 from train.plan import Plan
+from train.recipe import PausedError
 from train.recipes import RECIPES
 from train.run_folder import RunFolder
+from train.tuning import activations
 
 
 class Loop:
@@ -56,22 +57,25 @@ class Loop:
         state, initial = self.state, self._hashes()
         checkpoint.restore(self.run, state)
         attempt = self._sign_in(worker)
-        state.before = state.before or self._metrics("validation")
-        self.recipe.train()
-        while state.step < (last := pause_at or self.plan.steps):
-            self._record(self.step(), attempt, worker)
-            if state.step % self.settings.checkpoint_every == 0 or state.step == last:
-                checkpoint.save(self.run, state)
-        self.recipe.eval()
-        if not pause_at:
-            self._finish(initial)
+        try:
+            state.before = state.before or self._metrics("validation")
+            while state.step < (last := pause_at or self.plan.steps):
+                self.recipe.train()
+                self._record(self.step(), attempt, worker)
+                if state.step % self.settings.checkpoint_every == 0 or state.step == last:
+                    checkpoint.save(self.run, state)
+            if not pause_at:
+                self._finish(initial)
+        except PausedError as error:
+            checkpoint.save(self.run, state)
+            raise CheckError(f"{error} Once that is mended, the same command resumes at step {state.step}.") from None
 
     def step(self) -> dict[str, Any]:
         """One update. Returns what this worker saw of it."""
         state, rows = self.state, self.rows["train"]
         started, tokens = time.perf_counter(), self.recipe.tokens
         batch = rows.read(batch_at(state.position, self.settings.batch_size, len(rows), self.settings.seed))
-        batch = [row | {"position": position} for position, row in enumerate(batch, state.position)]
+        batch = self.recipe.complete([row | {"position": place} for place, row in enumerate(batch, state.position)])
         state.optimizer.zero_grad()
         terms, samples = self.parallel.backward(batch)
         sums = {name: _absolute_sum(group.parameters) for name, group in self.groups.items()}
@@ -83,6 +87,7 @@ class Loop:
         state.step, state.position = state.step + 1, state.position + len(batch)
         return {
             "terms": terms,
+            "notes": self.recipe.notes(batch),
             "samples": samples,
             "grad_norm": norm.item(),
             "grad_abs_sum": sums,
@@ -110,14 +115,14 @@ class Loop:
 
     def _record(self, mine: dict[str, Any], attempt: int, worker: dict[str, Any]) -> None:
         seen = parallel.gather(mine | {"rank": parallel.rank(), "worker": worker["worker"]})
-        if parallel.rank():
-            return
-        step = {"global_step": self.state.step}
+        step, every = {"global_step": self.state.step}, self.settings.eval_every
         keys = "rank", "worker", "samples", "scheduler_step", "grad_norm", "schedule", "rematerialize"
-        self.run.append(files.RECEIPTS, [step | {"attempt": attempt} | {k: s[k] for k in keys} for s in seen])
+        if parallel.rank() == 0:
+            self.run.append(files.RECEIPTS, [step | {"attempt": attempt} | {k: s[k] for k in keys} for s in seen])
         row = step | {
             "epoch": (self.state.position - 1) // len(self.rows["train"]),
             **{name: sum(s["terms"][name] for s in seen) for name in mine["terms"]},
+            **mine["notes"],
             "grad_norm": mine["grad_norm"],
             "tokens": sum(s["tokens"] for s in seen),
             "seconds": max(s["seconds"] for s in seen),
@@ -130,7 +135,12 @@ class Loop:
         }
         for name, rate in zip(self.groups, self.state.scheduler.get_last_lr(), strict=True):
             row |= {f"lr_{name}": rate, f"grad_abs_sum_{name}": mine["grad_abs_sum"][name]}
-        self.run.append(files.METRICS, [row])
+        try:
+            if every and self.state.step % every == 0:
+                row |= {f"validation_{name}": value for name, value in self._metrics("validation").items()}
+        finally:
+            if parallel.rank() == 0:
+                self.run.append(files.METRICS, [row])
 
     def _hashes(self) -> dict[str, str]:
         frozen = [p for p in self.recipe.parameters() if not p.requires_grad] + list(self.recipe.buffers())
@@ -138,11 +148,15 @@ class Loop:
         return {name: parallel.digest(group) for name, group in tensors.items()}
 
     def _metrics(self, split: str) -> dict[str, float]:
-        return self.recipe.metrics(self.parallel.predict(self.rows[split]))
+        return self.recipe.metrics(self._predict(split))
+
+    def _predict(self, split: str) -> list[Any]:
+        self.recipe.eval()
+        return self.parallel.predict(self.rows[split])
 
     def _finish(self, initial: dict[str, str]) -> None:
         hashes = {name: {"before": initial[name], "after": after} for name, after in self._hashes().items()}
-        predictions = self.parallel.predict(self.rows["validation"])
+        predictions = self._predict("validation")
         fitted, calibrated = self.recipe.calibrate(predictions)
         validation = self.recipe.metrics(calibrated)
         metrics: dict[str, Any] = (self._metrics("test") if "test" in self.rows else validation) | fitted

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from conf.schema import TrainSettings
 from train.data.order import share_out
 from train.data.staging import Row, Rows
-from train.recipe import Recipe
+from train.recipe import PausedError, Recipe
 
 EVALUATION_ROWS = 4  # times the rows of a training pass: without gradients they take far less memory
 
@@ -36,6 +36,18 @@ def gather(value: Any) -> list[Any]:
     if workers() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def pooled(work: Callable[[], list[Any]]) -> list[Any]:
+    """All workers' results, in the order of their ranks. If one has to pause, all do."""
+    try:
+        mine: Any = work()
+    except PausedError as error:
+        mine = error
+    parts = gather(mine)
+    if errors := [part for part in parts if isinstance(part, PausedError)]:
+        raise errors[0]
+    return [item for part in parts for item in part]
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -106,11 +118,14 @@ class Parallel:
         return dict(totals), sum(map(len, pieces))
 
     def predict(self, rows: Rows) -> list[Any]:
-        mine = []
-        for piece in share_out(len(rows), workers(), rank(), EVALUATION_ROWS * self._most_rows):
-            predictions = self.recipe.predict(rows.read(piece if len(piece) else [0]))
-            mine += predictions if len(piece) else []
-        return [prediction for part in gather(mine) for prediction in part]
+        def mine() -> list[Any]:
+            found = []
+            for piece in share_out(len(rows), workers(), rank(), EVALUATION_ROWS * self._most_rows):
+                predictions = self.recipe.predict(rows.read(piece if len(piece) else [0]))
+                found += predictions if len(piece) else []
+            return found
+
+        return pooled(mine)
 
     def unshard_trainable(self) -> None:
         """Makes the trained parameters whole, for saving. A sharded model cannot compute after this."""

@@ -17,6 +17,8 @@ from conf.errors import InputError
 from conf.home import home
 from conf.load import flatten, restore
 from conf.schema import Settings
+from modeling import adapter
+from modeling.manifest import sha256
 from modeling.source import open_source
 from train import run_folder as files
 from train.data.order import hold_out
@@ -28,8 +30,9 @@ log = logging.getLogger("seatrial")
 
 SPLITS = "train", "validation", "test"
 STEP_TOKENS, STEP_ROWS = 640, (8, 64)  # so that a step takes about as long on any data
-# These cannot change the weights. A file's path does not matter either: the hash of its rows does.
-_FREE = "train.checkpoint_every", "train.max_failures", *(f"data.{split}" for split in SPLITS)
+# These cannot change the weights.
+_FREE = "train.checkpoint_every", "train.eval_every", "train.max_failures", "rl.reward_timeout_s"
+_FROZEN = "recipe", "model.", "data.", "train.", "image.", "fusion.", "dpo.", "rl.", "chat.template"
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,8 @@ class Plan:
         return cls(restore(stored["settings"]), data, tuple(stored["groups"]))
 
     def frozen(self) -> dict[str, Any]:
-        """What a resumed run must share with its first start."""
-        values = {
-            key: value
-            for key, value in flatten(self.settings).items()
-            if key.partition(".")[0] in ("recipe", "model", "data", "train", "image", "fusion") and key not in _FREE
-        }
+        """What a resumed run must share with its first start. Of a file, that is its rows and not its path."""
+        values = {k: value for k, value in flatten(self.settings).items() if k.startswith(_FROZEN) and k not in _FREE}
         return values | {f"data.{s}": f"rows {self.data[s].hash[:12]}" if s in self.data else None for s in SPLITS}
 
     def splits(self, folder: Path) -> dict[str, Rows]:
@@ -83,13 +82,12 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
     if data.train is None:
         sample = intake.sample()
         data.train, data.test, train.epochs = sample["train"], data.test or sample.get("test"), train.epochs or 1
-    settings.model.base, settings.model.revision, train.schedule = (
-        base.base,
-        base.base_revision,
-        intake.schedule,
-    )
+    # An adapter's folder names its own base. Its hash stands in for a revision.
+    start = base.adapter and (str(base.adapter), f"sha256:{sha256(base.adapter / adapter.WEIGHTS)}")
+    settings.model.base, settings.model.revision = start or (base.base, base.base_revision)
+    train.schedule = intake.schedule
     names = {split: name for split in SPLITS if (name := getattr(data, split))}
-    staged = {s: stage(name, intake.read, intake.encode, folder / f"{s}.arrow") for s, name in names.items()}
+    staged = {s: stage(name, intake.read, intake.measure, folder / f"{s}.arrow") for s, name in names.items()}
     plan = Plan(settings, staged, intake.groups)
     rows = plan.splits(folder)
     if not len(rows["train"]):

@@ -9,11 +9,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from conf.errors import CheckError
 from conf.schema import Settings
 from modeling.source import Source
 from quant.layers import blocks
-from train.data.staging import Reader, Row, Rows
+from train.data.staging import Measure, Reader, Row, Rows
 from train.schedule import Schedule
+
+
+class PausedError(CheckError):
+    """Raised on every worker at once, between two updates. The loop leaves a checkpoint and stops."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Intake:
     """What the driver needs before any worker starts."""
 
     read: Reader
-    encode: Callable[[Any], Any]  # raises InputError for an input that the model cannot take
+    measure: Measure
     schedule: str  # the one that the base allows: prefix or plain
     groups: tuple[str, ...]  # the names of the parameter groups
     sample: Callable[[], dict[str, str]]  # split -> file, for a run without `data.train`
@@ -50,6 +55,14 @@ class Recipe(nn.Module, ABC):
     @abstractmethod
     def groups(self) -> dict[str, Group]: ...
 
+    def complete(self, batch: list[Row]) -> list[Row]:
+        """Adds what only the model in training can supply. Every worker calls it with the whole batch."""
+        return batch
+
+    def notes(self, batch: Sequence[Row]) -> dict[str, float]:
+        """Figures of a completed batch, for the log."""
+        return {}
+
     @abstractmethod
     def count(self, rows: Sequence[Row]) -> int:
         """The number of terms in the loss. The loop divides by its sum over the whole global batch."""
@@ -71,9 +84,15 @@ class Recipe(nn.Module, ABC):
     def metrics(predictions: list[Any]) -> dict[str, float]: ...
 
     @staticmethod
-    def score(model: Any, rows: Rows) -> dict[str, float]:
+    def score(model: Any, rows: Rows, settings: Settings) -> dict[str, float]:
         """Figures of an exported model, where the recipe has any that need no training state."""
         return {}
+
+    @classmethod
+    def to_submit(cls, model: str, settings: Settings) -> str:
+        """What `seatrial run` deploys, given the trained folder. It may add to the submission's `settings`."""
+        settings.kind = cls.kind
+        return model
 
     def head_drift(self, rows: Sequence[Row]) -> float | None:
         """The most that an output moves between a BF16 head and the FP32 one."""

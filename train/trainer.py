@@ -22,7 +22,7 @@ import torch
 from conf.errors import CheckError, InputError
 from conf.schema import EngineSettings
 from modeling import machine
-from modeling.kinds import load_model
+from modeling.kinds import kind_of, load_model
 from modeling.reload import check_reload
 from modeling.source import stored_source
 from train import run_folder as files
@@ -125,11 +125,13 @@ def score(run: RunFolder, exports: Sequence[Callable[[], Path]], engine: EngineS
 
     def work(fetch: Callable[[], Path]) -> dict[str, float]:
         plan = Plan.from_json(run.read(files.PLAN))
-        recipe = RECIPES[plan.settings.recipe]
-        model = load_model(stored_source(fetch()), recipe.kind, engine)
+        source = stored_source(fetch())
+        if kind_of(source, None) != (recipe := RECIPES[plan.settings.recipe]).kind:
+            return {}
+        model = load_model(source, recipe.kind, engine)
         with run.local(files.DATA) as data:
             rows = plan.splits(data)
-            return recipe.score(model, rows.get("test") or rows["validation"])
+            return recipe.score(model, rows.get("test") or rows["validation"], plan.settings)
 
     if run.is_local and not ray.cluster_resources().get("GPU"):
         machine.claim()

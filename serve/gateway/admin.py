@@ -5,6 +5,7 @@ import time
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from conf.errors import InputError
@@ -13,6 +14,7 @@ from conf.schema import Settings
 from load_tests.report import Sample
 from modeling.confinement import check_path
 from modeling.source import HUB_NAME
+from registry.preferences import Preferences
 from registry.store import SUBMISSION_SECTIONS
 from registry.submission import Status
 from serve import ratings
@@ -48,6 +50,8 @@ class NewSubmission(Changes):
 class RawSample(BaseModel):
     latency_ms: float = Field(ge=0, le=1e9)
     error: str | None = Field(None, max_length=500, pattern=PRINTABLE)
+    ttft_ms: float | None = Field(None, ge=0, le=1e9)
+    itl_ms: float | None = Field(None, ge=0, le=1e9)
 
 
 class HandedIn(BaseModel):
@@ -73,8 +77,9 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> 
 
     def create(new: NewSubmission) -> Any:
         settings = new.applied_to(fleet.service.settings, name=new.name, kind=new.kind)
-        if not HUB_NAME.fullmatch(new.model):
-            check_path(new.model, allowed_folders(fleet))
+        for model in (new.model, settings.chat.reward):
+            if model and not HUB_NAME.fullmatch(model):
+                check_path(model, allowed_folders(fleet))
         if len(registry.find([Status.PENDING])) >= MAX_PENDING:
             raise ApiError(429, "rate_limit_error", f"{MAX_PENDING} submissions are waiting.", {"Retry-After": "60"})
         return registry.create(new.model, new.name, new.precision, settings, confined=True)
@@ -97,7 +102,7 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> 
     @router.post("/submissions/{id}/checks", openapi_extra=documented(HandedIn))
     async def hand_in(id: str, request: Request) -> Response:
         """The raw samples of a load test that was run elsewhere. They count as one check."""
-        samples = [Sample(id, time.time(), s.latency_ms, s.error) for s in (await read(request, HandedIn)).samples]
+        samples = [Sample(id, time.time(), **dict(s)) for s in (await read(request, HandedIn)).samples]
         return Json(shown(await act("hand_in", id, samples)))
 
     @router.post("/submissions/{id}/{action}", openapi_extra=documented(Changes))
@@ -108,6 +113,11 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> 
         changes, current = await read(request, Changes), await asyncio.to_thread(registry.get, id)
         arguments = [changes.applied_to(current.settings)] if action in ("stress", "redeploy") else []
         return Json(shown(await act(action, id, *arguments)))
+
+    @router.get("/preferences")
+    def preferences(name: Annotated[str, Query(pattern=PRINTABLE)]) -> Response:
+        """The preference votes on a name's kept replies, as JSON Lines for the `dpo` and `reward` recipes."""
+        return StreamingResponse(Preferences(registry.engine).lines(name), media_type="application/jsonl")
 
     @router.get("/leaderboard")
     def leaderboard() -> Response:

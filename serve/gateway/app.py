@@ -20,7 +20,7 @@ from serve.gateway.wire import ApiError, Json
 PAGE = Path(__file__).parent.parent / "page"
 PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
 
-OPENAI_ROUTES = ("/v1/images/generations",)
+OPENAI_ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/images/generations"
 _ERRORS: dict[type[Exception], tuple[int, str]] = {
     UnknownSubmissionError: (404, "submission_not_found"),
     WrongStatusError: (409, "wrong_status"),

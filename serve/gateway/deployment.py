@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import FastAPI
@@ -18,6 +19,7 @@ from serve.fleet import Fleet, Service
 from serve.gateway.access import Keys
 from serve.gateway.app import create_app
 from serve.gateway.dispatch import Dispatcher, ReplicaLostError
+from serve.replica import Piece
 
 log = logging.getLogger("seatrial")
 
@@ -57,9 +59,19 @@ class Gateway:
             self._handles[application] = await asyncio.to_thread(serve.get_app_handle, application)
         return self._handles[application]
 
-    async def _call(self, id: str, body: dict[str, Any]) -> dict[str, Any] | InputError:
+    async def _call(self, id: str, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
         try:
-            return await (await self._handle(PREFIX + id)).infer.remote(body)
+            handle = await self._handle(PREFIX + id)
+            if not body.get("stream"):
+                yield await handle.infer.remote(body)
+                return
+            pieces = handle.options(method_name="stream", stream=True).remote(body)
+            try:
+                async for piece in pieces:
+                    yield piece
+            except (GeneratorExit, asyncio.CancelledError):
+                pieces.cancel()
+                raise
         except (RayActorError, RayServeException) as error:
             raise ReplicaLostError from error
 

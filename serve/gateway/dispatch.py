@@ -5,10 +5,11 @@ import logging
 import secrets
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
-from conf.errors import InputError
 from conf.load import NAME
 from load_tests.report import Sample
 from load_tests.traffic import SUBMISSION_HEADER
@@ -16,6 +17,7 @@ from registry.store import Registry, UnknownSubmissionError
 from registry.submission import Status, Submission
 from serve.gateway.metrics import Metrics
 from serve.gateway.wire import ApiError
+from serve.replica import Piece
 from serve.routing import Routes
 
 log = logging.getLogger("seatrial")
@@ -32,7 +34,31 @@ class ReplicaLostError(Exception):
     """The request was not answered, through no fault of its own."""
 
 
-Call = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any] | InputError]]
+Call = Callable[[str, dict[str, Any]], AsyncGenerator[Piece, None]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Its request holds a place in the queue until `rest` is exhausted or closed."""
+
+    submission: Submission
+    first: dict[str, Any]
+    rest: AsyncGenerator[dict[str, Any], None]
+    watch: Callable[[dict[str, Any]], Awaitable[None]] | None = None  # sees each piece before the client does
+
+    async def pieces(self) -> AsyncGenerator[dict[str, Any], None]:
+        async with aclosing(self.rest):
+            piece: dict[str, Any] | None = self.first
+            while piece is not None:
+                if self.watch:
+                    await self.watch(piece)
+                yield piece
+                piece = await anext(self.rest, None)
+
+    async def whole(self) -> dict[str, Any]:
+        """Of a reply that is not streamed."""
+        [piece] = [piece async for piece in self.pieces()]
+        return piece
 
 
 class Dispatcher:
@@ -61,16 +87,18 @@ class Dispatcher:
     def live_samples(self, id: str, since: float) -> list[Sample]:
         return [sample for sample in self._live.get(id, ()) if sample.time >= since]
 
-    async def answer(
-        self, model: str, kind: str, body: dict[str, Any], user: str | None, is_check: bool
-    ) -> tuple[Submission, dict[str, Any]]:
-        """Raises ApiError, or InputError for a request that the model cannot take."""
+    async def answer(self, model: str, kind: str, body: dict[str, Any], user: str | None, is_check: bool) -> Answer:
+        """Raises ApiError, or InputError for a request that the model cannot take.
+
+        Until its first piece has come, a request can still go to another replica.
+        """
         user, failed = user or secrets.token_hex(8), set()
         for attempt in range(ATTEMPTS):
             choices = await self._choices(model, kind, user, is_check)
             submission = next((s for s in choices if s.id not in failed), choices[0])
             try:
-                return submission, await self._ask(submission, body, is_check)
+                pieces = self._ask(submission, body, is_check)
+                return Answer(submission, await anext(pieces), pieces)
             except ReplicaLostError:
                 failed.add(submission.id)
                 await asyncio.sleep(0.1 * attempt)
@@ -113,11 +141,11 @@ class Dispatcher:
             f"{submission.id} is {submission.status}. {submission.reason}",
         )
 
-    async def _call_in_time(self, submission: Submission, body: dict[str, Any]) -> dict[str, Any] | InputError:
+    async def _first_in_time(self, submission: Submission, pieces: AsyncGenerator[Piece, None]) -> Piece:
         self._deadlines[deadline := asyncio.timeout(TIMEOUT_S)] = submission
         try:
             async with deadline:
-                return await self._call(submission.id, body)
+                return await anext(pieces)
         except TimeoutError:
             if submission.status == Status.DEPLOYED and submission.id not in self.routes.by_id:
                 raise ReplicaLostError from None
@@ -125,16 +153,23 @@ class Dispatcher:
         finally:
             del self._deadlines[deadline]
 
-    async def _ask(self, submission: Submission, body: dict[str, Any], is_check: bool) -> dict[str, Any]:
+    async def _ask(self, submission: Submission, body: dict[str, Any], is_check: bool) -> AsyncGenerator[Any, None]:
         id, settings, headers = submission.id, submission.settings.serve, {SUBMISSION_HEADER: submission.id}
         if self.in_flight[id] >= settings.queue * settings.replica_range[1]:
             self.metrics.count(submission, 429)
             raise ApiError(429, "rate_limit_error", f"The queue of {id} is full.", headers | {"Retry-After": "1"})
         self.in_flight[id] += 1
         arrived, started, error, status = time.time(), time.perf_counter(), None, 499  # 499: the client left
+        first_ms = None
         try:
-            reply = await self._call_in_time(submission, body)
-            status = 422 if isinstance(reply, InputError) else 200
+            async with aclosing(self._call(id, body)) as pieces:
+                piece: Piece | None = await self._first_in_time(submission, pieces)
+                first_ms = 1000 * (time.perf_counter() - started) if body.get("stream") else None
+                while isinstance(piece, dict):
+                    yield piece
+                    async with asyncio.timeout(TIMEOUT_S):
+                        piece = await anext(pieces, None)
+            status = 422 if piece else 200
         except ReplicaLostError:
             status = 503
             raise
@@ -147,7 +182,6 @@ class Dispatcher:
             seconds = time.perf_counter() - started
             self.metrics.count(submission, status, seconds)
             if status != 422 and not is_check and id in self.routes.by_id:
-                self._live[id].append(Sample(id, arrived, 1000 * seconds, error))
-        if isinstance(reply, InputError):
-            raise reply
-        return reply
+                self._live[id].append(Sample(id, arrived, 1000 * seconds, error, first_ms))
+        if piece:
+            raise piece

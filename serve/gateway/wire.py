@@ -82,7 +82,11 @@ async def read(request: Request, schema: type[Schema]) -> Schema:
     try:
         return schema.model_validate(value)
     except pydantic.ValidationError as error:
-        raise InvalidError(*((fault["loc"], fault["msg"]) for fault in error.errors()[:20])) from None
+        raise InvalidError(*((fault["loc"], _in_words(fault)) for fault in error.errors()[:20])) from None
+
+
+def _in_words(fault: Any) -> str:
+    return "is not supported" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
 
 
 def _check_size(size: int) -> None:

@@ -104,6 +104,11 @@ export function picture(reply) {
   return element("div", {}, image, faint(`Seed ${reply.data[0].x_seed}. Answered by ${reply.x_submission}.`));
 }
 
+export function message(reply) {
+  const text = element("p", { class: "message" }, reply.choices[0].message.content);
+  return element("div", {}, text, faint(`Answered by ${reply.x_submission}.`));
+}
+
 export function answers(reply) {
   const rows = Object.entries(reply.answers).map(([name, answer]) => {
     const chances = answer.probabilities ?? { yes: answer.noul, no: 1 - answer.noul };

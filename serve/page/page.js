@@ -94,7 +94,7 @@ async function refresh() {
     show("leaderboard", names, () => draw.leaderboard(names));
     show("model", models, () => models.map((m) => new Option(m, m, false, m === chosen)));
     if (selected) showDetail(await api(`submissions/${selected.id}`), submissions);
-    $("asking").hidden = kinds[$("model").value] === "image";
+    $("asking").hidden = kinds[$("model").value] !== "decision";
     if ($("notice").dataset.source === "refresh") notify("", "refresh");
   } catch (error) {
     notify(error.message, "refresh");
@@ -103,9 +103,12 @@ async function refresh() {
 
 handle($("try"), "submit", async () => {
   const [model, text] = [$("model").value, $("state").value];
-  const reply = await (kinds[model] === "image"
-    ? api("images/generations", { model, prompt: text })
-    : api("systemone", { model, state: text, questions: JSON.parse($("questions").value) }));
+  const [route, body, shown] = {
+    decision: () => ["systemone", { state: text, questions: JSON.parse($("questions").value) }, draw.answers],
+    chat: () => ["chat/completions", { messages: [{ role: "user", content: text }], max_tokens: 256 }, draw.message],
+    image: () => ["images/generations", { prompt: text }, draw.picture],
+  }[kinds[model] ?? "decision"]();
+  const reply = await api(route, { model, ...body });
   const thumbs = Object.entries({ up: "Good answer", down: "Bad answer" }).map(([thumb, label]) => {
     const button = draw.element("button", {}, label);
     handle(button, "click", async () => {
@@ -114,7 +117,7 @@ handle($("try"), "submit", async () => {
     });
     return button;
   });
-  $("answers").replaceChildren(reply.data ? draw.picture(reply) : draw.answers(reply), ...thumbs);
+  $("answers").replaceChildren(shown(reply), ...thumbs);
 });
 
 handle($("submit"), "submit", async (event) => {

@@ -17,6 +17,7 @@ from train.data.records import DataFile, Record, fetched
 
 Row = dict[str, Any]  # its `input` is a request; the rest belongs to the recipe
 Reader = Callable[[DataFile], Iterator[tuple[Record, Row]]]
+Measure = Callable[[Row], int]  # a row's tokens; raises InputError for one that the model cannot take
 
 CHUNK_ROWS = 64  # compressed together: rows repeat their questions, and a read unpacks a whole chunk
 SCHEMA = pa.schema([("line", pa.int64()), ("tokens", pa.int64()), ("key", pa.uint64()), ("row", pa.string())])
@@ -32,14 +33,19 @@ class Staged:
     too_long_lines: list[int] = field(default_factory=list)  # the first few of them
 
 
-def stage(name: str, read: Reader, encode: Callable[[Any], Any], target: Path) -> Staged:
+def by_input(encode: Callable[[Any], Any]) -> Measure:
+    """For rows whose request is all that the model reads."""
+    return lambda row: encode(row["input"]).tokens
+
+
+def stage(name: str, read: Reader, measure: Measure, target: Path) -> Staged:
     staged, digest = Staged(), hashlib.sha256()
 
     def checked(file: DataFile) -> Iterator[dict[str, Any]]:
         for record, row in read(file):
             try:
                 text = json.dumps(row, ensure_ascii=False).encode()
-                tokens = encode(row["input"]).tokens
+                tokens = measure(row)
             except TooLongError:
                 staged.too_long += 1
                 staged.too_long_lines += [record.line] * (staged.too_long <= 5)
@@ -83,6 +89,9 @@ class Rows:
 
     def read(self, positions: Sequence[int] | np.ndarray) -> list[Row]:
         return [json.loads(self._entry(position)["row"]) for position in positions]
+
+    def batches(self, size: int) -> Iterator[list[Row]]:
+        return (self.read(range(start, min(start + size, len(self)))) for start in range(0, len(self), size))
 
     def write(self, path: Path) -> None:
         _write(map(self._entry, range(len(self))), path)

@@ -11,11 +11,11 @@ from torch import Tensor
 from conf.schema import Settings
 from modeling.decision.model import DecisionModel, Encoder
 from modeling.kinds import uncached
-from modeling.samples import SAMPLES
+from modeling.samples import shipped
 from modeling.source import Source
-from train import evaluate, lora, quality
+from train import evaluate, quality, tuning
 from train.data.decisions import DecisionReader
-from train.data.staging import Row, Rows
+from train.data.staging import Row, Rows, by_input
 from train.recipe import Group, Intake, Recipe
 from train.schedule import Schedule
 
@@ -35,17 +35,16 @@ class DecisionRecipe(Recipe):
 
     def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
         super().__init__(settings, base, device)
-        self._settings, self._base = settings.train, base
-        self._lora = lora.LoraBase(settings, base, device)
-        self.model = DecisionModel(self._lora.network, base, uncached(), settings.model.head)
+        self._settings = settings.train
+        self._tuned = tuning.Tuned(settings, base, device, settings.train.schedule == "prefix")
+        self.model = DecisionModel(self._tuned.network, base, uncached(), settings.model.head)
         self.schedule = self.model.backbone.schedule
 
     @staticmethod
     def intake(settings: Settings, base: Source) -> Intake:
         groups = ("head", "lora") if settings.model.head == "joint" else ("lora",)
-        encode = Encoder(base, settings.model.head)
-        sample = {split: str(SAMPLES / f"decision_{split}.jsonl") for split in ("train", "test")}
-        return Intake(DecisionReader(settings.data), encode, lora.check_base(settings, base), groups, lambda: sample)
+        measure, schedule = by_input(Encoder(base, settings.model.head)), tuning.check_base(settings, base)
+        return Intake(DecisionReader(settings.data), measure, schedule, groups, lambda: shipped("decision"))
 
     def groups(self) -> dict[str, Group]:
         head = Group(list(self.model.head.parameters()), Schedule.of_head(self._settings))
@@ -54,7 +53,7 @@ class DecisionRecipe(Recipe):
         return {name: group for name, group in groups.items() if group.parameters}
 
     def train(self, mode: bool = True) -> Self:
-        self._lora.adapter.train(mode)
+        self._tuned.train(mode)
         return self
 
     def count(self, rows: Sequence[Row]) -> int:
@@ -72,7 +71,7 @@ class DecisionRecipe(Recipe):
         return quality.predict(self.model, rows)
 
     @staticmethod
-    def score(model: Any, rows: Rows) -> dict[str, float]:
+    def score(model: Any, rows: Rows, settings: Settings) -> dict[str, float]:
         return quality.metrics(evaluate.predict(model, rows))
 
     def calibrate(self, predictions: list[quality.Prediction]) -> tuple[dict[str, float], list[quality.Prediction]]:
@@ -88,6 +87,5 @@ class DecisionRecipe(Recipe):
         return (exact - rounded).abs().max().item()
 
     def save(self, to: Path) -> None:
-        self._lora.adapter.save(to)
+        self._tuned.save(to)
         self.model.head.save(to)
-        self._base.copy_tokenizer(to)

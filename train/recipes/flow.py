@@ -15,7 +15,7 @@ from modeling.image import folder
 from modeling.image.model import ImageModel
 from modeling.source import Source
 from train.data import images
-from train.data.staging import Row
+from train.data.staging import Row, by_input
 from train.image_recipe import ImageRecipe, encoder_for, generator_for, sampling_for, squared_error
 from train.recipe import Group, Intake
 from train.schedule import Schedule
@@ -39,7 +39,7 @@ class FlowRecipe(ImageRecipe):
         if folder.is_untrained(base) and not settings.model.full:
             raise InputError(f"{base.base} has no weights for an adapter to tune: set model.full=true.")
         read = functools.partial(images.read_pictures, size=encode.size, channels=encode.channels)
-        return Intake(read, encode, "plain", ("transformer",), lambda: {"train": images.digits()})
+        return Intake(read, by_input(encode), "plain", ("transformer",), lambda: {"train": images.digits()})
 
     def groups(self) -> dict[str, Group]:
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]

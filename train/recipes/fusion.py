@@ -20,9 +20,9 @@ from modeling.network import place
 from modeling.samples import FILES
 from modeling.source import Source
 from quant.layers import BlockCall
-from train import lora, trajectories
+from train import trajectories, tuning
 from train.data import images
-from train.data.staging import Row
+from train.data.staging import Row, by_input
 from train.image_recipe import ImageRecipe, encoder_for, generator_for, sampling_for, squared_error
 from train.recipe import Group, Intake
 from train.schedule import Schedule
@@ -33,7 +33,7 @@ class FusionRecipe(ImageRecipe):
         super().__init__(settings, base, device)
         self._settings, teacher = settings, folder.load_transformer(base)
         student = predictor.Predictor(teacher, settings.fusion.blocks).to(device, torch.float32).requires_grad_()
-        place(teacher, device, uncached(lora.activations(settings, device)), fuse=False)
+        place(teacher, device, uncached(tuning.activations(settings, device)), fuse=False)
         sampling = replace(sampling_for(settings, base), full_every=settings.fusion.full_every)
         self.model = ImageModel(base, teacher, device, sampling, student)
         self._skipped = [step for step in range(sampling.steps) if step % sampling.full_every]
@@ -54,7 +54,7 @@ class FusionRecipe(ImageRecipe):
         if folder.is_untrained(base):
             raise InputError(f"{base.base} has no weights: train it with the flow recipe first.")
         read = functools.partial(images.read_prompts, seeds=settings.fusion.seeds)
-        return Intake(read, encode, "plain", ("fusion", "blocks"), sample)
+        return Intake(read, by_input(encode), "plain", ("fusion", "blocks"), sample)
 
     @property
     def _predictor(self) -> predictor.Predictor:

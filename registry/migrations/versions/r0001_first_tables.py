@@ -49,6 +49,20 @@ def upgrade() -> None:
         Column("time", Double, nullable=False),
     )
     op.create_table(
+        "exchanges",
+        Column("request", Text, primary_key=True),
+        Column("submission", Text, ForeignKey("submissions.id"), nullable=False),
+        Column("messages", JSON, nullable=False),
+        Column("reply", JSON, nullable=False),
+        Column("time", Double, nullable=False, index=True),
+    )
+    op.create_table(
+        "pairs",
+        Column("key", Text, primary_key=True),
+        Column("name", Text, nullable=False, index=True),
+        Column("row", JSON, nullable=False),
+    )
+    op.create_table(
         "leases",
         Column("name", Text, primary_key=True),
         Column("holder", Text, nullable=False),

@@ -1,0 +1,1 @@
+"""Chat models: rendering, generation and the reward models that rank replies."""

@@ -1,0 +1,46 @@
+"""A language model's output layer: from states to logits, and to the log-probabilities of given tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from quant.cpu.linear import CpuBF16Linear
+from quant.nvfp4 import BLOCK
+
+CHUNK_LOGITS = 1 << 25  # held at once: 128 MiB
+
+
+class OutputLayer(nn.Module):
+    def __init__(self, stock: Any, device: torch.device, activations: str, sharded: bool = False) -> None:
+        """A layer that will be `sharded` stays a plain one, and where it is."""
+        super().__init__()
+        layer, config = stock.get_output_embeddings(), stock.config.get_text_config()
+        packs = type(layer) is nn.Linear and layer.weight.dtype == torch.bfloat16 and layer.in_features % BLOCK == 0
+        if device.type == "cpu" and packs and not (sharded or layer.weight.requires_grad):
+            stock.set_output_embeddings(layer := CpuBF16Linear(layer.weight, layer.bias, activations == "bf16"))
+        elif device.type == "cpu" or activations == "fp32":
+            layer.float()
+        self.layer = layer if sharded else layer.to(device)
+        self._rows = max(1, CHUNK_LOGITS // config.vocab_size)
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+
+    def forward(self, states: Tensor) -> Tensor:
+        logits = self.layer(states).float()
+        logits = logits if self._scale == 1 else logits * self._scale
+        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
+
+    def log_probabilities(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Of each token under its state, and whether it was the likeliest. Chunks are recomputed going backward."""
+        if len(states) <= self._rows:
+            return self._chunk(states, tokens)
+        pairs = zip(states.split(self._rows), tokens.split(self._rows), strict=True)
+        found, likeliest = zip(*(checkpoint(self._chunk, *pair, use_reentrant=False) for pair in pairs), strict=True)
+        return torch.cat(found), torch.cat(likeliest)
+
+    def _chunk(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        everything = self(states).log_softmax(-1)
+        found = everything.gather(1, tokens[:, None]).squeeze(1)
+        return found, found.detach() >= everything.detach().amax(-1)

@@ -1,0 +1,185 @@
+"""OpenAI's two routes for text: their parameters, and their replies, whole or as server-sent events."""
+
+import time
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Annotated, Any, ClassVar
+
+import pydantic_core
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+
+from modeling.chat.request import MAX_SAMPLES, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOP_LOGPROBS, parse_messages
+from modeling.request import RequestError, TooLongError
+from serve.gateway.dispatch import Answer, ReplicaLostError
+from serve.gateway.requests import Asked
+from serve.gateway.wire import ApiError, Json
+
+# Parameters that are not supported, each with the value that asks for nothing. Many clients send that anyway.
+NEUTRAL = {
+    "echo": False,
+    "logit_bias": {},
+    "modalities": ["text"],
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+    "store": False,
+    "tool_choice": "none",
+    "tools": [],
+}
+
+
+class StreamOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    include_usage: bool = False
+
+
+class TextRequest(Asked):
+    """A parameter that is left out takes the submission's default."""
+
+    model_config = ConfigDict(extra="forbid")
+    kind = "chat"
+    id_header = "x-request-id"
+    objects: ClassVar[tuple[str, str]]  # the protocol's names for a whole reply, and for a chunk
+
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1, description="The same as `max_tokens`.")
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, description="0 or -1 for no limit.")
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]] | None = Field(None, max_length=MAX_STOPS)
+    seed: int | None = None
+    n: int | None = Field(None, ge=1, le=MAX_SAMPLES)
+    best_of: int | None = Field(None, ge=1, le=MAX_SAMPLES, description="Samples, of which the `n` best are returned.")
+    return_scores: bool = Field(False, description="Adds every sample and its score, as `x_candidates`.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    metadata: dict[str, str] | None = Field(None, description="Ignored.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_asks_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value not in (None, NEUTRAL.get(key))}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    def body(self) -> dict[str, Any]:
+        if len(limits := {self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise RequestError(("max_tokens",), "and max_completion_tokens differ: send one of them")
+        own = {"model", "user", "metadata", "stream_options", "max_completion_tokens", "messages", "top_logprobs"}
+        return self.model_dump(exclude=own, exclude_none=True) | {"max_tokens": next(iter(limits), None)}
+
+    def too_long(self, error: TooLongError) -> ApiError:
+        return ApiError(400, "context_length_exceeded", f"{error}.")
+
+    @abstractmethod
+    def choice(self, news: dict[str, Any], is_first: bool) -> dict[str, Any]:
+        """The text and the log-probabilities, in this route's form."""
+
+    async def respond(self, answer: Answer, envelope: dict[str, Any], headers: dict[str, str]) -> Response:
+        envelope |= {"id": envelope["x_request_id"], "object": self.objects[self.stream], "created": int(time.time())}
+        if self.stream:
+            return _Events(self._events(answer, envelope), answer, headers)
+        reply = await answer.whole()
+        return Json(envelope | reply | {"choices": [self._shaped(c, True) for c in reply["choices"]]}, headers=headers)
+
+    def _shaped(self, news: dict[str, Any], is_first: bool) -> dict[str, Any]:
+        return {"index": news["index"], **self.choice(news, is_first), "finish_reason": news["finish_reason"]}
+
+    async def _events(self, answer: Answer, envelope: dict[str, Any]) -> AsyncIterator[bytes]:
+        begun, ended = set[int](), set[int]()
+        try:
+            async with aclosing(answer.pieces()) as pieces:
+                async for piece in pieces:
+                    chunks: list[dict[str, Any]] = []
+                    for news in (news for news in piece["choices"] if news["index"] not in ended):
+                        chunks.append({"choices": [self._shaped(news, news["index"] not in begun)]})
+                        begun.add(news["index"])
+                        ended.update([news["index"]] if news["finish_reason"] else [])
+                    if "x_candidates" in piece:
+                        chunks[-1]["x_candidates"] = piece["x_candidates"]
+                    if "usage" in piece and self.stream_options.include_usage:
+                        chunks.append({"choices": [], "usage": piece["usage"]})
+                    if chunks:
+                        yield b"".join(_event(pydantic_core.to_json(envelope | chunk)) for chunk in chunks)
+        except (ApiError, ReplicaLostError):  # its status has been sent already
+            yield _event(ApiError(500, "server_error", "The reply was cut off by a failure.").openai_response().body)
+        yield _event(b"[DONE]")
+
+
+def _event(data: bytes | memoryview) -> bytes:
+    return b"data: %b\n\n" % data
+
+
+class _Events(StreamingResponse):
+    def __init__(self, events: Any, answer: Answer, headers: dict[str, str]) -> None:
+        super().__init__(events, headers=headers | {"Cache-Control": "no-cache"}, media_type="text/event-stream")
+        self._generators = answer.rest, events
+
+    async def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
+        """However the client leaves, the generation ends with it."""
+        async with aclosing(self._generators[0]), aclosing(self._generators[1]):
+            await super().__call__(*arguments)
+
+
+class ChatRequest(TextRequest):
+    objects = "chat.completion", "chat.completion.chunk"
+    messages: list[Any] = Field(description="Each a `role` (system, developer, user or assistant) and its `content`.")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    def body(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError(("top_logprobs",), "needs logprobs=true")
+        rivals = self.top_logprobs if self.logprobs else None
+        return super().body() | {"messages": parse_messages(self.messages), "logprobs": rivals}
+
+    def choice(self, news: dict[str, Any], is_first: bool) -> dict[str, Any]:
+        def entry(found: dict[str, Any]) -> dict[str, Any]:
+            whole = "\ufffd" not in found["token"]  # or it is a part of a character
+            return {
+                "token": found["token"],
+                "logprob": found["logprob"],
+                "bytes": [*found["token"].encode()] * whole or None,
+            }
+
+        content = [entry(e) | {"top_logprobs": [*map(entry, e["top_logprobs"])]} for e in news["logprobs"] or ()]
+        message = ({"role": "assistant"} if is_first else {}) | {"content": news["text"]}
+        return {
+            "delta" if self.stream else "message": message,
+            "logprobs": {"content": content} if self.logprobs else None,
+        }
+
+
+class CompletionRequest(TextRequest):
+    objects = "text_completion", "text_completion"
+    prompt: str | list[StrictInt] = Field(description="A text, or its token ids.")
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _only_one(cls, prompt: Any) -> Any:
+        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+            return prompt
+        if prompt[1:]:
+            raise ValueError("several in one request are not supported: send a request for each")
+        return prompt[0]
+
+    def choice(self, news: dict[str, Any], is_first: bool) -> dict[str, Any]:
+        if (found := news["logprobs"]) is not None:
+            found = {
+                "tokens": [entry["token"] for entry in found],
+                "token_logprobs": [entry["logprob"] for entry in found],
+                "top_logprobs": [{e["token"]: e["logprob"] for e in entry["top_logprobs"]} for entry in found],
+                "text_offset": [entry["offset"] for entry in found],
+            }
+        return {"text": news["text"], "logprobs": found}

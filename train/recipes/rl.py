@@ -1,0 +1,133 @@
+"""Reinforcement learning: sample a group of replies for each prompt, reward them, and follow the better ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conf.errors import InputError
+from conf.schema import RlSettings, Settings
+from modeling.backbone import caches_trees
+from modeling.chat.model import ChatModel, reply_tokens
+from modeling.chat.render import Renderer, Turn
+from modeling.chat.request import ChatRequest, Sampling
+from modeling.network import load_config
+from modeling.samples import shipped
+from modeling.source import Source
+from train import parallel, tuning
+from train.chat_recipe import SCORED_ROWS, ChatRecipe, group_names, refuse_sharding
+from train.data.chats import read_tasks
+from train.data.order import share_out
+from train.data.staging import Row, Rows
+from train.recipe import Intake
+from train.rl import rewards
+from train.rl.objective import advantages, loop_weights, objective
+from train.rl.waves import Waves
+
+
+def _request(renderer: Renderer, row: Row, settings: RlSettings) -> ChatRequest:
+    """Greedy."""
+    prompt = renderer.prompt(row["input"]["messages"], renderer.max_positions - settings.max_tokens)
+    return ChatRequest(prompt, settings.max_tokens, Sampling(temperature=0))
+
+
+def _greedy(model: ChatModel, reward: rewards.Rewards, rows: Sequence[Row], settings: RlSettings) -> dict[str, float]:
+    model.engine.memory.clear()  # it is of earlier weights
+    replies = [done.replies[0] for done in model.generate([_request(model.renderer, row, settings) for row in rows])]
+    total = sum(reward(row, [reply.text])[0] for row, reply in zip(rows, replies, strict=True))
+    return {"reward": total, "reply_tokens": sum(reply.length for reply in replies), "count": len(rows)}
+
+
+class RlRecipe(ChatRecipe):
+    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
+        super().__init__(settings, base, device, caches_trees(load_config(base).get_text_config()))
+        self._initial = tuning.InitialPolicy(self.tuned) if settings.rl.beta else None
+        self._reward = rewards.open_rewards(settings, device)
+
+    @staticmethod
+    def intake(settings: Settings, base: Source) -> Intake:
+        refuse_sharding(settings)
+        if settings.model.lora_dropout:
+            raise InputError(
+                "model.lora_dropout is not valid for rl: the policy that learns must be the one that sampled."
+            )
+        renderer, schedule = Renderer(base, settings.chat.template), tuning.check_base(settings, base, may_be_full=True)
+        rewards.check(settings)
+
+        def measure(row: Row) -> int:
+            if settings.rl.reward == "numeric" and rewards.last_number(row["fields"]["answer"]) is None:
+                raise InputError("its `answer` holds no number: mend it, or set rl.reward=exact")
+            return _request(renderer, row, settings.rl).tokens + settings.rl.group * settings.rl.max_tokens
+
+        read = partial(read_tasks, needs_answer=settings.rl.reward in rewards.MATCHES)
+        schedule = schedule if caches_trees(load_config(base).get_text_config()) else "plain"
+        return Intake(read, measure, schedule, group_names(settings), lambda: shipped("tasks"))
+
+    def complete(self, batch: list[Row]) -> list[Row]:
+        [mine] = share_out(len(batch), parallel.workers(), parallel.rank(), len(batch))
+        return parallel.pooled(lambda: self._sample([batch[index] for index in mine]))
+
+    def _sample(self, rows: Sequence[Row]) -> list[Row]:
+        """From the policy itself, with no temperature or filter, and by a seed that no worker's rank changes."""
+        self.model.engine.memory.clear()
+        requests = [
+            replace(
+                _request(self.model.renderer, row, self.settings.rl),
+                sampling=Sampling(),
+                samples=self.settings.rl.group,
+                n=self.settings.rl.group,
+                seed=(self.settings.train.seed, row["position"]),
+            )
+            for row in rows
+        ]
+        return [
+            {
+                "turns": [Turn(reply.path, len(done.request.prompt)) for reply in done.replies],
+                "rewards": self._reward(row, [reply.text for reply in done.replies]),
+            }
+            for row, done in zip(rows, self.model.generate(requests), strict=True)
+        ]
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return sum(len(turn.reply) for row in rows for turn in row["turns"])
+
+    def notes(self, batch: Sequence[Row]) -> dict[str, float]:
+        replies = sum(len(row["turns"]) for row in batch)
+        total = sum(sum(row["rewards"]) for row in batch)
+        return {"reward": total / replies, "reply_tokens": self.count(batch) / replies}
+
+    def forward(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        settings, backbone, head = self.settings.rl, self.model.backbone, self.model.head
+        turns = [turn for row in rows for turn in row["turns"]]
+        by_reply = zip(turns, (value for row in rows for value in advantages(row["rewards"])), strict=True)
+        advantage = torch.tensor([value for turn, value in by_reply for _ in turn.reply], device=backbone.device)
+        tokens, waves = reply_tokens(turns, backbone.device), Waves(backbone, turns, settings.wave_tokens, self.apart)
+        initial = None
+        if self._initial:
+            with self._initial.in_place(training=False):
+                initial = waves.map(lambda states, place: head.log_probabilities(states[:, -1], tokens[place])[0])
+
+        def terms(states: Tensor, place: slice) -> dict[str, Tensor]:
+            found, _ = head.log_probabilities(states.flatten(0, 1), tokens[place].repeat_interleave(states.shape[1]))
+            weights, before = (
+                loop_weights(settings, backbone.decoder, states),
+                None if initial is None else initial[place],
+            )
+            return objective(found.view(states.shape[:2]), weights, advantage[place], before, settings.beta)
+
+        return waves.sum(terms, [parameter for parameter in self.parameters() if parameter.requires_grad])
+
+    def train(self, mode: bool = True) -> "RlRecipe":
+        """An adapter that the run starts from may have dropout, and it stays off."""
+        return super().train(False)
+
+    def predict(self, rows: Sequence[Row]) -> list[dict[str, float]]:
+        return [_greedy(self.model, self._reward, rows, self.settings.rl)]
+
+    @staticmethod
+    def score(model: Any, rows: Rows, settings: Settings) -> dict[str, float]:
+        reward = rewards.open_rewards(settings, model.backbone.device)
+        return ChatRecipe.metrics([_greedy(model, reward, batch, settings.rl) for batch in rows.batches(SCORED_ROWS)])

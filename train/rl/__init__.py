@@ -1,0 +1,1 @@
+"""Reinforcement learning: rewards, the objective and the prefix schedule."""

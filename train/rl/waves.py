@@ -1,0 +1,118 @@
+"""The prefix schedule: one forward and one backward pass for the prompts, and the replies in waves.
+
+A wave reads the prompts' keys, values and states as constants, and is differentiated and freed at once. What it owes
+them gathers at that boundary, so memory does not grow with the number of replies.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.attention import TiledAttention, TreePass
+from modeling.backbone import Backbone
+from modeling.chat.model import reply_states
+from modeling.chat.render import Turn
+from modeling.tree import pack
+
+Boundary = dict[Hashable, Tensor]  # for the prompts' tokens: keys and values by loop and layer, and "states"
+Terms = dict[str, Tensor]
+
+
+class Waves:
+    def __init__(self, backbone: Backbone, turns: Sequence[Turn], wave_tokens: int, apart: bool) -> None:
+        """Kept `apart`, each turn computes its own prompt: the baseline."""
+        self._backbone, self._apart = backbone, apart
+        self._waves = list(_divide(turns, wave_tokens, apart))
+        # A single wave makes one tree with its prompts.
+        prompts = sorted({turn.path[: turn.start] for turn in turns}) if self._waves[1:] and not apart else []
+        self._prompts = pack(prompts)
+        self._prompt_rows = dict(zip(prompts, self._prompts.rows, strict=True))
+
+    @torch.no_grad()
+    def map(self, work: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """`work` gets a wave's states [tokens, loops, hidden], and their place among all the replies' tokens."""
+        boundary = self._boundary()
+        return torch.cat([work(self._states(turns, boundary), place) for turns, place in self._waves])
+
+    def sum(self, work: Callable[[Tensor, slice], Terms], parameters: Sequence[Tensor]) -> Terms:
+        """The terms over all waves. One backward pass from their `loss` gives `parameters` the whole gradient."""
+        boundary = self._boundary()
+        constants = {name: tensor.detach().requires_grad_() for name, tensor in boundary.items()}
+        inputs, gathered = [*constants.values(), *parameters], defaultdict[int, Any](int)
+        totals = defaultdict[str, Any](int)
+        for turns, place in self._waves[:-1]:
+            terms = work(self._states(turns, constants), place)
+            with torch.autocast(self._backbone.device.type, enabled=False):
+                gradients = torch.autograd.grad(terms["loss"], inputs, allow_unused=True)
+            for index, gradient in enumerate(gradients):
+                if gradient is not None:
+                    gathered[index] += gradient
+            for name, term in terms.items():
+                totals[name] += term.detach()
+        turns, place = self._waves[-1]  # it stays in the graph, and goes backward with the prompts
+        terms = {name: term + totals[name] for name, term in work(self._states(turns, boundary), place).items()}
+        targets = [*boundary.values(), *parameters]
+        if gathered:
+            terms["loss"] = terms["loss"] + _Gathered.apply([*gathered.values()], *(targets[i] for i in gathered))
+        return terms
+
+    def _boundary(self) -> Boundary:
+        if not len(tree := self._prompts):
+            return {}
+        open_: list[Boundary] = [{}]  # emptied afterwards: rematerialisation calls `keep` again
+
+        def keep(name: Hashable, values: Tensor) -> Tensor:
+            for boundary in open_:
+                boundary[name] = values
+            return values
+
+        everything = np.arange(len(tree))
+        attend = TiledAttention(tree, everything, everything, self._backbone.device)
+        keep("states", self._backbone.compute(tree, everything, TreePass(attend, keep), loops=True))
+        return open_.pop()
+
+    def _states(self, turns: Sequence[Turn], boundary: Boundary) -> Tensor:
+        if not boundary:
+            return reply_states(self._backbone, turns, self._apart, loops=True)
+        tree, device = pack([turn.path[:-1] for turn in turns]), self._backbone.device
+        slots = np.full(len(tree), -1)  # of each token: among the prompts', then among this wave's own
+        for turn, row in zip(turns, tree.rows, strict=True):
+            slots[row[: turn.start]] = self._prompt_rows[turn.path[: turn.start]]
+        fresh, states = np.flatnonzero(slots < 0), boundary["states"]
+        slots[fresh] = len(self._prompts) + np.arange(len(fresh))
+        if len(fresh):
+            attend = TiledAttention(tree, fresh, slots, device)
+            tree_pass = TreePass(attend, lambda name, values: torch.cat([boundary[name], values]))
+            states = torch.cat([states, self._backbone.compute(tree, fresh, tree_pass, loops=True)])
+        rows = np.concatenate([row[turn.start - 1 :] for turn, row in zip(turns, tree.rows, strict=True)])
+        return states[torch.as_tensor(slots[rows], device=device)]
+
+
+def _divide(turns: Sequence[Turn], most: int, apart: bool) -> Iterator[tuple[list[Turn], slice]]:
+    wave: list[Turn] = []
+    cost = start = stop = 0
+    for turn in turns:
+        tokens = len(turn.path if apart else turn.reply)
+        if wave and cost + tokens > most:
+            yield wave, slice(start, stop)
+            wave, cost, start = [], 0, stop
+        wave.append(turn)
+        cost, stop = cost + tokens, stop + len(turn.reply)
+    yield wave, slice(start, stop)
+
+
+class _Gathered(torch.autograd.Function):
+    """Zero, with the given gradient for each of the tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return gradients[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(gradient.mul_(scale) for gradient in ctx.gradients)

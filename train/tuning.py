@@ -1,0 +1,86 @@
+"""A language model made trainable, by an adapter or in all its weights: the start of every recipe that tunes one."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from conf.errors import InputError
+from conf.schema import Settings
+from modeling import adapter
+from modeling.backbone import Backbone, takes_trees
+from modeling.kinds import uncached
+from modeling.network import Network, load_config, load_weights, place
+from modeling.source import Source
+from quant.checkpoint import is_fp4
+
+
+def check_base(settings: Settings, base: Source, may_be_full: bool = False) -> str:
+    """Returns the schedule that the run will follow."""
+    sharded = settings.train.strategy == "fsdp"
+    if settings.model.full and not may_be_full:
+        raise InputError(f"model.full=true is not valid here: the {settings.recipe} recipe trains an adapter.")
+    if settings.model.full and (base.adapter or is_fp4(base.weights)):
+        raise InputError(f"model.full=true needs dense weights: `seatrial export` {base.folder} first.")
+    if sharded and (settings.model.full or is_fp4(base.weights)):
+        raise InputError("train.strategy=fsdp only shards a frozen, dense base: use ddp.")
+    return settings.train.schedule if takes_trees(load_config(base).get_text_config()) else "plain"
+
+
+def activations(settings: Settings, device: torch.device) -> str:
+    """How the base computes outside autocast, and so how the reload check must run it."""
+    return "fp32" if device.type == "cpu" or settings.train.precision == "fp32" or settings.model.full else "bf16"
+
+
+class Tuned:
+    def __init__(
+        self, settings: Settings, base: Source, device: torch.device, trees: bool, classifier: bool = False
+    ) -> None:
+        stock, engine = load_weights(base, classifier), uncached(activations(settings, device))
+        decoder, self._base, self._template = stock.get_decoder(), base, settings.chat.template
+        if settings.model.full:
+            for name, parameter in stock.to(device, torch.float32).named_parameters():
+                parameter.requires_grad_("early_exit_gate" not in name)  # no loss here reaches a looped model's gate
+        elif settings.train.strategy == "ddp":
+            place(decoder, device, engine, fuse=False)
+        elif engine.activations == "fp32":  # FSDP shards plain parameters, and moves each shard itself
+            decoder.float()
+        if classifier:
+            stock.score.to(device, torch.float32)
+        self._adapter = None if settings.model.full else adapter.Trainable(stock, settings.model, base)
+        self.network = Network(stock, Backbone(decoder, device, trees))
+
+    def train(self, mode: bool) -> None:
+        if self._adapter:
+            self._adapter.train(mode)
+
+    def save(self, to: Path) -> None:
+        (self._adapter.save if self._adapter else self.network.stock.save_pretrained)(to)
+        self._base.copy_tokenizer(to)
+        if self._template:
+            (to / "chat_template.jinja").write_text(self._template, encoding="utf-8")
+
+
+class InitialPolicy:
+    """The model as it was before its first step. Only the trainable parameters are held a second time."""
+
+    def __init__(self, tuned: Tuned) -> None:
+        self._tuned = tuned
+        self._values = {p: p.detach().clone() for p in tuned.network.stock.parameters() if p.requires_grad}
+
+    @contextlib.contextmanager
+    def in_place(self, training: bool) -> Iterator[None]:
+        """`training` is the mode to return to."""
+        self._swap(False)
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._swap(training)
+
+    def _swap(self, training: bool) -> None:
+        self._tuned.train(training)
+        for parameter, value in self._values.items():
+            parameter.data, self._values[parameter] = value, parameter.data
+        torch.clear_autocast_cache()  # it would go on giving the other policy's weights
