@@ -42,7 +42,8 @@ def start_loop(base, tickets):
     def start(out, *overrides, recipe="decision"):
         defaults = [f"model.base={base}"] * (recipe not in ("flow", "fusion"))
         defaults += [f"data.train={tickets}"] * (recipe == "decision")
-        run = prepare_run(load(recipe, [*defaults, "train.steps=4", "train.batch_size=6", f"out={out}", *overrides]))
+        defaults += "train.steps=4", "train.batch_size=6", "chat.cache_mb=8"
+        run = prepare_run(load(recipe, [*defaults, f"out={out}", *overrides]))
         return Loop(run, Plan.from_json(run.read_plan()), out / "data", torch.device("cpu"))
 
     return start

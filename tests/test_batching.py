@@ -1,10 +1,12 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from serve.batching import Batcher, Waiting, pick
+from serve.replica import Host
 
 
 def picked(*requests, budget=512):
@@ -62,10 +64,12 @@ def test_clients_that_time_out_cost_nothing_and_harm_no_later_request():
 
 
 def test_health_covers_the_batch_loop():
-    async def scenario(batcher, _):
-        batcher._loop.cancel()
+    async def scenario():
+        host = Host(SimpleNamespace(run=list), 512, ThreadPoolExecutor(1))
+        host.check_health()
+        host.scheduler.task.cancel()
         await asyncio.sleep(0.01)
-        assert not batcher.task.done()
+        with pytest.raises(RuntimeError, match="batch loop"):
+            host.check_health()
 
-    with pytest.raises(RuntimeError, match="batch loop"):
-        with_batcher(scenario)
+    asyncio.run(scenario())

@@ -21,7 +21,8 @@ TEXTS = [ticket["state"] for ticket in tiny.TICKETS[:5]]
 
 
 def load(folder, **settings):
-    return load_chat(open_source(folder), EngineSettings(activations="fp32"), ChatSettings(**settings), CPU)
+    chat = ChatSettings(**{"cache_mb": 8} | settings)
+    return load_chat(open_source(folder), EngineSettings(activations="fp32"), chat, CPU)
 
 
 def ask(text, **options):

@@ -151,7 +151,8 @@ def test_a_looped_model_learns_and_goes_into_fp4(start_loop, tmp_path, looped, t
     log = loop.run.read_log("metrics.jsonl")
     assert sum(row["reward"] for row in log[-5:]) > 1.3 * sum(row["reward"] for row in log[:5])
     assert [row["global_step"] for row in log if "validation_reward" in row] == [5, 10, 15, 20, 25, 30]
-    assert check_reload(folder := tmp_path / "run/model", "fp32") < 1e-4
+    folder = tmp_path / "run/model"
+    assert check_reload(folder, "fp32") < 1e-4
     export = Export(open_source(folder), "chat", read_samples(folder, "chat"))
     assert export.to_fp4(tmp_path / "fp4", QuantSettings(min_agreement=0))["kl"] < 0.3
 
@@ -163,8 +164,13 @@ def test_equal_rewards_give_a_finite_step(start_loop, tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("1 / 0", "raised ZeroDivisionError.*line 5"), ("time.sleep(99)", "longer than 2 s"), ("os._exit(1)", "ended its"), ("math.nan", "returned nan")],
-)  # fmt: skip
+    [
+        ("1 / 0", "raised ZeroDivisionError.*line 5"),
+        ("time.sleep(99)", "longer than 2 s"),
+        ("os._exit(1)", "ended its"),
+        ("math.nan", "returned nan"),
+    ],
+)
 def test_a_broken_reward_function_leaves_a_checkpoint_to_resume_from(start_loop, tmp_path, task, fault, message):
     (path := tmp_path / "reward.py").write_text(
         "import itertools, math, os, time\ncalls = itertools.count()\n\n"
