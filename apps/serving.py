@@ -62,7 +62,9 @@ def _wait_for_replicas(fleet: Fleet, timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while True:
         running = applications.running()
-        if not (late := [s.id for s in fleet.registry.find([Status.DEPLOYED]) if running.get(s.id) != "RUNNING"]):
+        if not (
+            late := [s.id for s in fleet.registry.find([Status.DEPLOYED]) if running.get(s.application) != "RUNNING"]
+        ):
             return
         if time.monotonic() > deadline:
             log.warning(f"Still starting: {', '.join(late)}.")

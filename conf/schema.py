@@ -98,6 +98,7 @@ class ChatSettings:
     drop_old_messages: bool = setting(False, "Drop whole old messages from a history that is too long.")
     cache_mb: int = setting(512, "Size of the cache that holds running and recent conversations.", 1)
     prefill_tokens: int = setting(256, "Prompt tokens computed between two tokens of the running replies.", 1)
+    share_base: bool = setting(False, "Keep the adapter apart, and share replicas with others on the same base.")
     keep_text: bool = setting(False, "Store prompts and replies, so that preference votes can be exported.")
 
 

@@ -60,8 +60,8 @@ def _picture_fault(body: Body, reply: Any) -> str | None:
 def _new_conversation(body: Body, nonce: int) -> Body:
     """A system prompt stays cached, as it would in real traffic. A training row loses its reply."""
     messages = body["messages"][: -1 if body["messages"][-1]["role"] == "assistant" else None]
-    first = next((message for message in messages if message["role"] == "user"), None)
-    messages = [m | {"content": f"{nonce} {m['content']}"} if m is first else m for m in messages]
+    first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+    messages = [m | {"content": f"{nonce} {m['content']}"} if index == first else m for index, m in enumerate(messages)]
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     return {"max_tokens": 16} | body | {"messages": messages} | streamed
 

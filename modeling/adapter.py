@@ -10,11 +10,9 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from conf.errors import InputError
 from conf.schema import ModelSettings
-from modeling.source import Source
+from modeling.source import ADAPTER_WEIGHTS, Source
 from quant.cpu.linear import CpuLinear
 from quant.layers import blocks, linears
-
-WEIGHTS = "adapter_model.safetensors"
 
 
 class Trainable:
@@ -71,9 +69,9 @@ def attach(model: Any, folder: Path, training_for: str | None = None) -> Any:
 
     It is frozen, unless `training_for` names a task of PEFT's. A new task may bring a new head.
     """
-    if not (folder / WEIGHTS).exists():
-        raise InputError(f"{folder} has no {WEIGHTS}: save the adapter as safetensors.")
-    tensors = load_file(folder / WEIGHTS)
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}: save the adapter as safetensors.")
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
     if isinstance(model, PreTrainedModel):
         _untie_if_adapted(model, list(tensors))
     try:

@@ -14,8 +14,8 @@ from modeling.kinds import KINDS, batches, load_model, outputs, uncached
 from modeling.manifest import FILE, Manifest
 from modeling.network import default_device
 from modeling.reload import record_examples
-from modeling.samples import Samples
-from modeling.source import Source, stored_source
+from modeling.samples import Samples, shipped_samples
+from modeling.source import BASE, Source, stored_source
 from quant import checkpoint
 from quant.layers import blocks
 from quant.quantize import dense_layers, quantize
@@ -32,21 +32,27 @@ class Export:
     kind: str
     samples: Samples
     add_companions: Callable[[Path], None] = lambda folder: None
+    base_apart: bool = False  # the base gets a folder of its own, which is the same whatever the adapter
 
     def to_bf16(self, out: Path) -> None:
         with _new_folder(out) as folder:
-            self._write_bf16(folder)
+            if self.base_apart:
+                self._base(folder)._write_bf16(folder / BASE)
+            else:
+                self._write_bf16(folder)
             self._seal(folder)
 
     def to_fp4(self, out: Path, settings: QuantSettings) -> dict[str, Any]:
         """Returns the fidelity figures. Below the gate it raises CheckError and leaves no `out`."""
         with _new_folder(out) as folder:
-            self._write_bf16(dense_folder := folder.parent / "bf16")
-            dense, details = self._load(dense_folder), {"method": "stored"}
-            if checkpoint.is_fp4(self.source.network):
-                self._kind.copy(self.source, folder)
+            if self.base_apart:
+                (weights := folder.parent / "scratch" / BASE).mkdir(parents=True)
+                details = self._base(folder)._write_fp4(weights, settings)[1]
+                weights.replace(folder / BASE)
+                self._write_bf16(folder.parent / "bf16")
+                dense = self._load(folder.parent / "bf16")
             else:
-                details = self._quantize(dense, stored_source(dense_folder), folder, settings)
+                dense, details = self._write_fp4(folder, settings)
             fp4, bodies = self._load(folder), self.samples.validation[: self._kind.fidelity_samples]
             fidelity: Any = self._kind.fidelity.of(outputs(dense, bodies), outputs(fp4, bodies))
             if fidelity.breaches(settings):
@@ -61,6 +67,21 @@ class Export:
 
     def _write_bf16(self, folder: Path) -> None:
         self._kind.write(self.source, self._kind.dense(self.source).bfloat16(), {}, folder)
+
+    def _base(self, folder: Path) -> "Export":
+        """Writes all that is not the base to `folder`. The base is calibrated on the text that ships with Seatrial."""
+        self.source.copy_adapter(folder)
+        self.source.copy_tokenizer(folder)
+        return Export(replace(self.source, folder=self.source.weights), self.kind, shipped_samples(self.kind))
+
+    def _write_fp4(self, folder: Path, settings: QuantSettings) -> tuple[Model, dict[str, Any]]:
+        """Returns the BF16 model, and how the FP4 one was made. It uses the parent of `folder` as scratch."""
+        self._write_bf16(dense_folder := folder.parent / "bf16")
+        dense = self._load(dense_folder)
+        if checkpoint.is_fp4(self.source.network):
+            self._kind.copy(self.source, folder)
+            return dense, {"method": "stored"}
+        return dense, self._quantize(dense, stored_source(dense_folder), folder, settings)
 
     def _quantize(self, dense: Model, source: Source, folder: Path, settings: QuantSettings) -> dict[str, Any]:
         kind, device = self._kind, default_device()

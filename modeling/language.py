@@ -11,7 +11,7 @@ from modeling import adapter
 from modeling.backbone import Backbone
 from modeling.kind import Kind
 from modeling.network import Network, empty_model, load_weights, place
-from modeling.source import ADAPTER_CONFIG, Source
+from modeling.source import Source
 from quant import checkpoint
 from quant.nvfp4 import FP4Weight
 
@@ -38,8 +38,7 @@ class LanguageKind(Kind):
         for pattern in ("config.json", "generation_config.json", "hf_quant_config.json", "model*.safetensors*"):
             for path in source.weights.glob(pattern):
                 shutil.copyfile(path, to / path.name)
-        for name in (ADAPTER_CONFIG, adapter.WEIGHTS) if source.adapter else ():
-            shutil.copyfile(source.folder / name, to / name)
+        source.copy_adapter(to)
         self.write_rest(source, load_weights(source), to)
 
     def write_rest(self, source: Source, stock: Any, to: Path) -> None:

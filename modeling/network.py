@@ -137,8 +137,15 @@ def prepare(
     stock: Any, adapter_folder: Path | None, device: torch.device, engine: EngineSettings, share_prefixes: bool = True
 ) -> Network:
     """An adapter stays apart from its base, so the model is exactly the one trained."""
+    place(stock.get_decoder(), device, engine, fuse=adapter_folder is None)
+    return adapted(stock, adapter_folder, device, engine, share_prefixes)
+
+
+def adapted(
+    stock: Any, adapter_folder: Path | None, device: torch.device, engine: EngineSettings, share_prefixes: bool
+) -> Network:
+    """Of a model that has been placed."""
     decoder = stock.get_decoder()
-    place(decoder, device, engine, fuse=adapter_folder is None)
     if adapter_folder:
         adapter.attach(stock, adapter_folder)
     backbone = Backbone(decoder, device, share_prefixes)

@@ -35,6 +35,10 @@ def read_samples(folder: Path, kind: str) -> Samples:
     """The folder's own, or requests about the text that ships with Seatrial."""
     if all((folder / name).exists() for name in FILES):
         return Samples(*([json.loads(x) for x in (folder / name).read_bytes().splitlines()] for name in FILES))
+    return shipped_samples(kind)
+
+
+def shipped_samples(kind: str) -> Samples:
     paragraphs = PROSE.read_text(encoding="utf-8").strip().split("\n\n")
     return Samples.split([KINDS[kind].ask_about(text, index) for index, text in enumerate(paragraphs)])
 

@@ -16,7 +16,8 @@ from conf.errors import InputError
 from modeling.confinement import check_path, check_references
 from modeling.manifest import Manifest, read_manifest, sha256
 
-ADAPTER_CONFIG, PIPELINE_INDEX = "adapter_config.json", "model_index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS, PIPELINE_INDEX = "adapter_config.json", "adapter_model.safetensors", "model_index.json"
+BASE = "base"  # the folder for the weights, inside one that keeps its adapter apart from them
 SHIPPED, BASES = "seatrial:", Path(conf.__file__).parent / "bases"  # shapes without weights
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WANTED = ["*.json", "*.jsonl", "*.jinja", "*.txt", "*.model", "*.safetensors"]  # never code or pickles
@@ -45,6 +46,10 @@ class Source:
         """The folder to read `file` from."""
         return self.folder if (self.folder / file).exists() else self.weights
 
+    def copy_adapter(self, to: Path) -> None:
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if self.adapter else ():
+            shutil.copyfile(self.folder / name, to / name)
+
     def copy_tokenizer(self, to: Path) -> None:
         for pattern in _TOKENIZER:
             for path in self.holding("tokenizer_config.json").glob(pattern):
@@ -53,7 +58,7 @@ class Source:
 
 def stored_source(folder: Path) -> Source:
     """A self-contained folder that Seatrial wrote, and whose hashes need no check or have had it."""
-    return Source(folder, folder, str(folder), "", read_manifest(folder))
+    return Source(folder, folder / BASE if _is_whole(folder / BASE) else folder, str(folder), "", read_manifest(folder))
 
 
 def open_source(name: str | Path, revision: str | None = None, allowed: Sequence[str] | None = None) -> Source:
@@ -62,6 +67,8 @@ def open_source(name: str | Path, revision: str | None = None, allowed: Sequence
         source = _open(str(name), revision, allowed)
         if _is_whole(source.folder):
             return source
+        if source.manifest and _is_whole(weights := source.folder / BASE):
+            return Source(source.folder, weights, str(weights), _weights_hash(weights, None), source.manifest)
         if not (source.adapter or source.manifest):
             raise InputError(f"{name} is not a model: it has no config.json, {PIPELINE_INDEX} or {ADAPTER_CONFIG}.")
         config = json.loads((source.folder / ADAPTER_CONFIG).read_bytes()) if source.adapter else {}

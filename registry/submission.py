@@ -1,5 +1,7 @@
 """A submission, and the statuses that it may pass through."""
 
+import hashlib
+import json
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from functools import cached_property
@@ -7,6 +9,8 @@ from typing import Any
 
 from conf.load import restore
 from conf.schema import Settings
+
+REPLICA_SETTINGS = "engine.", "serve.replicas", "serve.gpus"
 
 
 class Status(StrEnum):
@@ -51,8 +55,20 @@ class Submission:
     def settings(self) -> Settings:
         return restore(self.stored_settings)
 
+    @property
+    def shares_base(self) -> bool:
+        return "shared_base" in self.figures
+
+    @cached_property
+    def application(self) -> str:
+        """Names its replicas. Those on one base share them, if they ask for the same engine and the same number."""
+        if not self.shares_base:
+            return self.id
+        asked = [value for key, value in sorted(self.stored_settings.items()) if key.startswith(REPLICA_SETTINGS)]
+        return f"base-{hashlib.sha256(json.dumps([self.figures['shared_base'], asked]).encode()).hexdigest()[:12]}"
+
     def to_json(self) -> dict[str, Any]:
         hidden = "stored_settings", "confined", "figures"
         shown = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in hidden}
         slo = {key.removeprefix("slo."): v for key, v in self.stored_settings.items() if key.startswith("slo.")}
-        return shown | self.figures | {"slo": slo}
+        return shown | self.figures | {"slo": slo, "application": self.application}

@@ -1,4 +1,4 @@
-"""The Serve applications: one gateway, one supervisor, and one for each running submission."""
+"""The Serve applications: one gateway, one supervisor, and those of the running submissions."""
 
 import time
 from collections.abc import Collection
@@ -6,16 +6,19 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from conf.errors import CheckError
 from registry.artifacts import clear_cache
 from registry.submission import Submission
 from serve.replica import Replica
+from serve.shared_replica import SharedReplica
 
 GATEWAY, SUPERVISOR, PREFIX = "seatrial-gateway", "seatrial-supervisor", "seatrial-model-"
 ON_HEAD = {"node:__internal_head__": 0.001}  # where the default registry's file is
 TARGET_REQUESTS = 4  # in flight at each replica; above it, a range of replicas grows
+SHARED_REQUESTS = 1024  # in flight at a shared replica; the gateway holds each submission to its own queue
 
 _ENVIRONMENT = {
     # Our handlers never block, so Serve's extra threads would only add two hand-overs to each request.
@@ -45,7 +48,7 @@ def statuses() -> dict[str, Any]:
 
 
 def running() -> dict[str, str]:
-    """Submission id -> the status of its application."""
+    """The status of each application, by its `Submission.application`."""
     return {n.removeprefix(PREFIX): app.status.value for n, app in statuses().items() if n.startswith(PREFIX)}
 
 
@@ -71,7 +74,7 @@ def _cause(app: Any) -> str:
 
 
 def start(submission: Submission, artifacts_url: str) -> None:
-    """Returns at once. Each submission is an application of its own, so a broken one cannot hurt another."""
+    """Returns at once. In an application of its own, a broken submission cannot hurt another."""
     settings = submission.settings
     fewest, most = settings.serve.replica_range
     scaling: dict[str, Any] = {"num_replicas": fewest}
@@ -79,29 +82,32 @@ def start(submission: Submission, artifacts_url: str) -> None:
         bounds = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": TARGET_REQUESTS}
         scaling = {"autoscaling_config": bounds | {"upscale_delay_s": 10, "downscale_delay_s": 120}}
     deployment = serve.deployment(
-        Replica,
-        max_ongoing_requests=settings.serve.queue,
+        SharedReplica if submission.shares_base else Replica,
+        max_ongoing_requests=SHARED_REQUESTS if submission.shares_base else settings.serve.queue,
         max_constructor_retry_count=2,
         health_check_period_s=2,
         **scaling,
         **options(num_cpus=settings.engine.threads or 0, num_gpus=gpu_share(settings.serve.gpus)),
     )
-    launch(PREFIX + submission.id, deployment.bind(submission, artifacts_url))
+    first = settings.engine if submission.shares_base else submission
+    launch(PREFIX + submission.application, deployment.bind(first, artifacts_url))
 
 
-def ensure(submission: Submission, artifacts_url: str) -> None:
-    """Returns once the submission's replicas answer."""
-    if (status := running().get(submission.id)) in ("DEPLOY_FAILED", "DELETING"):
-        stop(submission.id)
-    if status in (None, "DEPLOY_FAILED", "DELETING"):
-        start(submission, artifacts_url)
-    wait_for(PREFIX + submission.id, submission.settings.serve.start_timeout_s)
+def tell_replicas(submission: Submission, method: str) -> None:
+    """All of them, of an application that it shares."""
+    handle = serve.get_app_handle(PREFIX + submission.application)
+    try:
+        handle.broadcast(method, submission).results(timeout_s=submission.settings.serve.start_timeout_s)
+    except RayActorError:
+        pass  # the replica that replaces it starts empty
+    except (RayTaskError, TimeoutError) as error:
+        raise CheckError(f"Its replicas did not {method} it. {getattr(error, 'cause', 'They timed out.')}") from None
 
 
-def stop(id: str) -> None:
+def stop(key: str) -> None:
     """Its replicas first finish the requests that they hold."""
-    if id in running():
-        serve.delete(PREFIX + id)
+    if key in running():
+        serve.delete(PREFIX + key)
 
 
 def ask_gateway(method: str, *arguments: Any) -> Any:
@@ -119,5 +125,5 @@ def clear_caches(ids: Collection[str]) -> None:
     ray.get([task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=True)).remote(ids) for n in nodes])
 
 
-def failure(id: str) -> str:
-    return _cause(statuses()[PREFIX + id])
+def failure(key: str) -> str:
+    return _cause(statuses()[PREFIX + key])

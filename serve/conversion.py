@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import hashlib
+import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,10 +15,11 @@ from conf.errors import InputError
 from conf.transfer import download
 from load_tests.traffic import TRAFFIC
 from modeling import machine
+from modeling.chat.shared import check_shareable
 from modeling.export import Export
 from modeling.kinds import KINDS, kind_of
 from modeling.samples import Samples, read_samples
-from modeling.source import Source, open_source
+from modeling.source import BASE, Source, open_source
 from registry.artifacts import MANIFEST, Artifacts, file_hash
 from registry.submission import Submission
 
@@ -37,14 +40,24 @@ def convert(
         source = open_source(name, allowed=folders)
         kind = served_kind(source, submission.kind)
         samples = Samples.split(inputs) if inputs else read_samples(source.folder, kind)
-        export = Export(source, kind, samples, _companions(submission, kind, allowed, stack))
+        if shares_base := kind == "chat" and submission.settings.chat.share_base:
+            check_shareable(source)
+        export = Export(source, kind, samples, _companions(submission, kind, allowed, stack), shares_base)
         figures: dict[str, Any] = {}
         if submission.precision == "fp4":
             figures["fidelity"] = export.to_fp4(out, submission.settings.quant)
         else:
             export.to_bf16(out)
         figures["size_bytes"] = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
+        if shares_base:
+            figures["shared_base"] = _base_hash(out)
         return {"kind": kind, "artifact_hash": file_hash(out / MANIFEST), "figures": figures}
+
+
+def _base_hash(folder: Path) -> str:
+    files = json.loads((folder / MANIFEST).read_bytes())["files"]
+    of_base = {name: digest for name, digest in files.items() if name.startswith(f"{BASE}/")}
+    return hashlib.sha256(json.dumps(of_base).encode()).hexdigest()
 
 
 def served_kind(source: Source, stated: str | None) -> str:

@@ -5,7 +5,6 @@ import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +20,7 @@ from registry.stores import Stores
 from registry.submission import Status, Submission
 from serve import applications
 from serve.checks import Checks
+from serve.hosting import Hosting
 from serve.policy import Outcome, Verdict, spared_by, strikes_after
 from serve.routing import incumbents, ramp_after
 
@@ -53,10 +53,8 @@ class Fleet:
             stores.artifacts(),
             Checks(stores, service.url),
         )
-
-    def holding(self, id: str, wait: bool = True) -> AbstractContextManager[bool]:
-        """While it is held, no one else starts or stops this submission's replicas."""
-        return lease(self.registry.engine, f"submission/{id}", wait)
+        self.hosting = Hosting(self.registry, stores.artifacts_url)
+        self.holding = self.hosting.holding
 
     @contextlib.contextmanager
     def stage(self, id: str, name: str) -> Iterator[None]:
@@ -74,7 +72,7 @@ class Fleet:
         """Starts the replicas and stresses them. Only a pass brings traffic. The caller is `holding` it."""
         submission = self.registry.get(id)
         with self.stage(id, "deploy"):
-            applications.ensure(submission, self.stores.artifacts_url)
+            self.hosting.ensure(submission)
         with self.stage(id, "stress"):
             verdict = self.checks.run(submission, submission.settings, origin)
         figures = self.registry.get(id).figures["stress"]
@@ -94,7 +92,7 @@ class Fleet:
         submission = self.registry.get(id)
         applications.ask_gateway("refresh")
         if submission.status not in (Status.DEPLOYED, Status.PENDING):
-            applications.stop(id)
+            self.hosting.release(submission)
         if submission.status in (Status.FAILED, Status.TORNDOWN):
             self.artifacts.remove(id)
             if not self.artifacts.is_local:
@@ -133,8 +131,9 @@ class Fleet:
                 if stored_form(settings) != stored_form(submission.settings):
                     raise InputError(f"{id} is deployed: deactivate it first, then redeploy it with new settings.")
                 return submission
-            if settings.chat.reward != submission.settings.chat.reward:
-                raise InputError(f"{id} is stored with its reward model: submit it again to change chat.reward.")
+            for key in ("chat.reward", "chat.share_base"):
+                if stored_form(settings)[key] != stored_form(submission.settings)[key]:
+                    raise InputError(f"{key} decides what is stored of {id}: submit the model again to change it.")
             self.registry.update(id, stored_settings=stored_form(settings))
             try:
                 self.trial(id, "redeploy")
@@ -151,7 +150,7 @@ class Fleet:
             if submission.status == Status.INACTIVE:
                 stack.enter_context(self.holding(id))
                 stack.callback(self.settle, id)
-            applications.ensure(submission, self.stores.artifacts_url)
+            self.hosting.ensure(submission)
             if settings.sweep:
                 self.checks.sweep(submission, settings)
                 return self.registry.get(id)

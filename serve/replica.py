@@ -52,19 +52,32 @@ class Replica(Host):
         super().__init__(model, submission.settings.serve.batch_tokens, compute)
 
 
+# Models are imported late: the gateway and the command line import this module, and have no use for torch.
+
+
 def _load(submission: Submission, artifacts: Artifacts) -> Any:
-    # Imported here: the gateway and the command line import this module, and have no use for torch.
     from modeling import machine
     from modeling.kinds import KINDS
     from modeling.network import default_device
+
+    machine.claim(submission.settings.engine.threads)
+    source = fetch(submission, artifacts)
+    model = KINDS[source.manifest.kind].serve(source, submission.settings, default_device())
+    warm_up(model, source)
+    gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a request
+    return model
+
+
+def fetch(submission: Submission, artifacts: Artifacts) -> Any:
     from modeling.source import stored_source
 
     assert submission.artifact_hash
-    machine.claim(submission.settings.engine.threads)
-    source = stored_source(artifacts.fetch(submission.id, submission.artifact_hash))
-    assert source.manifest
-    model = KINDS[source.manifest.kind].serve(source, submission.settings, default_device())
-    model.run([model.encode(source.manifest.examples[0]["input"])])  # a model that cannot answer never starts
+    return stored_source(artifacts.fetch(submission.id, submission.artifact_hash))
+
+
+def warm_up(model: Any, source: Any) -> None:
+    """A model that cannot answer never starts."""
+    from modeling import machine
+
+    model.run([model.encode(source.manifest.examples[0]["input"])])
     machine.pin_threads()
-    gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a request
-    return model

@@ -23,26 +23,6 @@ log = logging.getLogger("seatrial")
 CLAIM_S = 5  # a command that has just submitted gets this long to take up its own pipeline
 
 
-def reconcile(fleet: Fleet) -> None:
-    """Makes Serve match the registry. What someone is `holding` is theirs."""
-    running = applications.running()
-    wanted = {submission.id for submission in fleet.registry.find([Status.DEPLOYED])}
-    broken = {id for id, status in running.items() if status == "DEPLOY_FAILED"}
-    for id in (wanted ^ running.keys()) | broken:
-        with fleet.holding(id, wait=False) as held:
-            if not held:
-                continue
-            known = {s.id: s for s in fleet.registry.find([Status.DEPLOYED, Status.PENDING])}
-            if id not in known:
-                applications.stop(id)
-            elif known[id].status == Status.DEPLOYED and id in broken:
-                cause = applications.failure(id)
-                fleet.registry.move(id, Status.INACTIVE, f"Its replicas did not start again. {cause}")
-                fleet.settle(id)
-            elif known[id].status == Status.DEPLOYED and id not in applications.running():
-                applications.start(known[id], fleet.stores.artifacts_url)
-
-
 class Supervisor:
     """Each duty has a thread of its own, so that a long pipeline never holds up a rollback."""
 
@@ -52,7 +32,7 @@ class Supervisor:
         self._rest_until = 0.0
         self._cleared: set[str] = set()
         duties = {
-            lambda: reconcile(self._fleet): 2.0,
+            self._reconcile: 2.0,
             self._finish_pipelines: 0.5,
             self._check_on_schedule: 0.5,
             self._advance_rollouts: 1.0,
@@ -65,6 +45,10 @@ class Supervisor:
     async def act(self, method: str, *arguments: Any) -> Submission:
         """An action of the fleet, for the gateway. It goes on if the client leaves."""
         return await asyncio.to_thread(getattr(self._fleet, method), *arguments)
+
+    def _reconcile(self) -> None:
+        for id, cause in self._fleet.hosting.reconcile():
+            self._fleet.deactivate(id, f"Its replicas did not start again. {cause}")
 
     def _finish_pipelines(self) -> None:
         for submission in self._registry.find([Status.PENDING]):
@@ -81,7 +65,7 @@ class Supervisor:
         # A suspect goes first, with no rest before it, unless its verdict is in and it was spared.
         due = [s for s in due if s.strikes and not s.flag] or (due if now >= self._rest_until else [])
         running = applications.running() if due else {}
-        if ready := [s for s in due if running.get(s.id) == "RUNNING"]:
+        if ready := [s for s in due if running.get(s.application) == "RUNNING"]:
             submission = min(ready, key=lambda s: s.checked_at or 0)
             try:
                 self._fleet.stress(submission.id, submission.settings, "schedule")

@@ -39,8 +39,8 @@ class Gateway:
         self.dispatcher.routes = Routes(self.registry.find([Status.DEPLOYED]), None)
         return id
 
-    async def _call(self, id, body):
-        await self.before_answer(id)
+    async def _call(self, submission, body):
+        await self.before_answer(submission.id)
         self._host = self._host or Host(self.model, 512, ThreadPoolExecutor(1))
         async with contextlib.aclosing(self._host.stream(body)) as pieces:
             async for piece in pieces:

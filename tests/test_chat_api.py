@@ -96,8 +96,9 @@ def test_what_is_not_supported_is_refused_by_name(chat, stream):
         with pytest.raises(openai.BadRequestError) as error:
             chat.ask(stream=stream, **{name: value})
         assert (error.value.param, name in error.value.message) == (name, True)
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError) as error:
         chat.ask(stream=stream, messages=MESSAGES * 200)
+    assert error.value.code == "context_length_exceeded"
     with pytest.raises(openai.NotFoundError):
         chat.ask(stream=stream, model="nobody")
     assert chat.ask(tools=[], response_format={"type": "text"}, stop=None).choices

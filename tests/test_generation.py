@@ -37,6 +37,7 @@ def paths(model, *bodies):
 def test_greedy_output_equals_transformers_alone_and_in_a_mixed_batch(tmp_path, family):
     model = load(tiny.save(tmp_path, family), prefill_tokens=7)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    stock.generation_config.pad_token_id = None  # Gemma's is our first token, which it would mask
     requests = [model.encode(ask(text * (1 + index), max_tokens=6 + 3 * index)) for index, text in enumerate(TEXTS[:3])]
     expected = [
         tuple(stock.generate(torch.tensor([r.prompt]), max_new_tokens=r.max_tokens, do_sample=False)[0].tolist())

@@ -146,7 +146,7 @@ def test_a_profile_resumes_exactly_and_passes_only_its_own_audit(start_loop, tmp
 
 
 def test_a_looped_model_learns_and_goes_into_fp4(start_loop, tmp_path, looped, task):
-    settings = f"model.base={looped}", "model.full=true", "train.steps=30", "train.lr=3e-3", "rl.group=8"
+    settings = f"model.base={looped}", "model.full=true", "train.steps=30", "train.lr=6e-3", "rl.group=8"
     (loop := start_loop(tmp_path / "run", *task, *settings, "rl.wave_tokens=999", recipe="rl")).train(WORKER)
     log = loop.run.read_log("metrics.jsonl")
     assert sum(row["reward"] for row in log[-5:]) > 1.3 * sum(row["reward"] for row in log[:5])

@@ -47,10 +47,8 @@ def test_the_tree_gives_the_plain_forward_and_backward(family):
     assert tiny.relative_error(found, expected) < 1e-5
 
     weights = torch.randn_like(found)
-    gradients = [
-        torch.cat([g.flatten() for g in torch.autograd.grad((out * weights).sum(), model.get_decoder().parameters())])
-        for out, model in ((found, packed), (expected, plain))
-    ]
+    ((found + expected) * weights).sum().backward()
+    gradients = [torch.cat([p.grad.flatten() for p in m.parameters() if p.grad is not None]) for m in (packed, plain)]
     assert tiny.relative_error(*gradients) < 1e-4
 
 

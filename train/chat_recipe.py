@@ -60,7 +60,7 @@ class ChatRecipe(Recipe):
         """Each prediction holds sums, and the `count` that they are over."""
         totals: Counter[str] = Counter()
         for prediction in predictions:
-            totals.update(prediction)  # type: ignore[arg-type]
+            totals.update(prediction)
         count = totals.pop("count")
         return {name: total / count for name, total in totals.items()}
 

@@ -17,9 +17,8 @@ from conf.errors import InputError
 from conf.home import home
 from conf.load import flatten, restore
 from conf.schema import Settings
-from modeling import adapter
 from modeling.manifest import sha256
-from modeling.source import open_source
+from modeling.source import ADAPTER_WEIGHTS, open_source
 from train import run_folder as files
 from train.data.order import hold_out
 from train.data.staging import Rows, Staged, stage
@@ -83,7 +82,7 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
         sample = intake.sample()
         data.train, data.test, train.epochs = sample["train"], data.test or sample.get("test"), train.epochs or 1
     # An adapter's folder names its own base. Its hash stands in for a revision.
-    start = base.adapter and (str(base.adapter), f"sha256:{sha256(base.adapter / adapter.WEIGHTS)}")
+    start = base.adapter and (str(base.adapter), f"sha256:{sha256(base.adapter / ADAPTER_WEIGHTS)}")
     settings.model.base, settings.model.revision = start or (base.base, base.base_revision)
     train.schedule = intake.schedule
     names = {split: name for split in SPLITS if (name := getattr(data, split))}

@@ -59,7 +59,8 @@ class Engine:
 
     def _plan(self) -> list[Work]:
         """The oldest that fit run. One that has to pause loses its place in the memory, and is prefilled again."""
-        admitted, free = {}, self.memory.capacity
+        admitted: dict[Generation, list[Path]] = {}
+        free = self.memory.capacity
         for generation in self.generations:
             if paths := [reply.path for reply in generation.running]:
                 shared = (len(paths) - 1) * len(generation.request.prompt) * self.memory.shares_prompts

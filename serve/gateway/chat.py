@@ -117,7 +117,7 @@ class TextRequest(Asked):
 
 
 def _event(data: bytes | memoryview) -> bytes:
-    return b"data: %b\n\n" % data
+    return b"data: %b\n\n" % bytes(data)
 
 
 class _Events(StreamingResponse):
@@ -125,7 +125,7 @@ class _Events(StreamingResponse):
         super().__init__(events, headers=headers | {"Cache-Control": "no-cache"}, media_type="text/event-stream")
         self._generators = answer.rest, events
 
-    async def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
+    async def __call__(self, *arguments: Any) -> None:
         """However the client leaves, the generation ends with it."""
         async with aclosing(self._generators[0]), aclosing(self._generators[1]):
             await super().__call__(*arguments)

@@ -14,6 +14,7 @@ from ray.serve.exceptions import RayServeException
 from conf.errors import InputError
 from load_tests.report import Sample
 from registry.stores import Stores
+from registry.submission import Submission
 from serve.applications import PREFIX, SUPERVISOR
 from serve.fleet import Fleet, Service
 from serve.gateway.access import Keys
@@ -59,13 +60,14 @@ class Gateway:
             self._handles[application] = await asyncio.to_thread(serve.get_app_handle, application)
         return self._handles[application]
 
-    async def _call(self, id: str, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
+    async def _call(self, submission: Submission, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
         try:
-            handle = await self._handle(PREFIX + id)
+            handle = await self._handle(PREFIX + submission.application)
+            arguments = (body, submission) if submission.shares_base else (body,)
             if not body.get("stream"):
-                yield await handle.infer.remote(body)
+                yield await handle.infer.remote(*arguments)
                 return
-            pieces = handle.options(method_name="stream", stream=True).remote(body)
+            pieces = handle.options(method_name="stream", stream=True).remote(*arguments)
             try:
                 async for piece in pieces:
                     yield piece

@@ -34,7 +34,7 @@ class ReplicaLostError(Exception):
     """The request was not answered, through no fault of its own."""
 
 
-Call = Callable[[str, dict[str, Any]], AsyncGenerator[Piece, None]]
+Call = Callable[[Submission, dict[str, Any]], AsyncGenerator[Piece, None]]
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class Dispatcher:
         arrived, started, error, status = time.time(), time.perf_counter(), None, 499  # 499: the client left
         first_ms = None
         try:
-            async with aclosing(self._call(id, body)) as pieces:
+            async with aclosing(self._call(submission, body)) as pieces:
                 piece: Piece | None = await self._first_in_time(submission, pieces)
                 first_ms = 1000 * (time.perf_counter() - started) if body.get("stream") else None
                 while isinstance(piece, dict):

@@ -16,8 +16,9 @@ COLUMNS = "messages", "system", "input", "rejected", *PROMPTS, *COMPLETIONS
 def read_conversations(file: DataFile) -> Iterator[tuple[Record, Row]]:
     """Each row's `messages` end with the assistant's. Those from `first` on are trained on."""
     for record in read_records(file, COLUMNS):
+        prompt: Messages = []
         if _given(record, "messages"):
-            prompt, messages = [], _turns(record, "messages", "user")
+            messages = _turns(record, "messages", "user")
         elif name := _given(record, *COMPLETIONS):
             prompt, messages = _split(record, name)
         else:

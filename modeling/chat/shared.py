@@ -1,0 +1,56 @@
+"""Several chat models on one copy of a base's weights."""
+
+import copy
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from conf.errors import InputError
+from conf.schema import EngineSettings, Settings
+from modeling.backbone import caches_trees
+from modeling.chat.kind import stored_reward
+from modeling.chat.model import ChatModel
+from modeling.chat.output import OutputLayer
+from modeling.network import adapted, load_weights, place
+from modeling.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from quant.linear import PackedLinear
+
+IN_A_BLOCK = re.compile(r".*\.\d+\..*\.lora_[AB]\.weight")
+
+
+def check_shareable(source: Source) -> None:
+    """Some adapters write into their base as they load, which would change every other model on it."""
+    if not source.adapter:
+        return
+    start = json.loads((source.adapter / ADAPTER_CONFIG).read_bytes()).get("init_lora_weights", True)
+    with safe_open(source.adapter / ADAPTER_WEIGHTS, "pt") as file:
+        others = [name for name in file.keys() if not IN_A_BLOCK.fullmatch(name)]  # noqa: SIM118
+    if others or start not in (True, False, "gaussian"):
+        cause = f"holds {others[0]}" if others else f"has init_lora_weights={start}"
+        raise InputError(f"chat.share_base=true needs plain LoRA on the blocks, and {source.folder} {cause}.")
+
+
+class SharedBase:
+    """The first source brings the weights. Each later one must have the same."""
+
+    def __init__(self, engine: EngineSettings, device: torch.device) -> None:
+        self._engine, self._device = replace(engine, prefix_cache_mb=0), device
+        self._loaded: tuple[Any, OutputLayer] | None = None
+
+    def adapt(self, source: Source, settings: Settings) -> ChatModel:
+        stock, head = self._loaded = self._loaded or self._load(source)
+        # PEFT wraps layers inside their parents, so only the parents are copied.
+        leaves = [part for part in stock.modules() if isinstance(part, PackedLinear) or not any(part.children())]
+        twin = copy.deepcopy(stock, {id(kept): kept for kept in (*leaves, *stock.parameters(), *stock.buffers())})
+        network = adapted(
+            twin, source.adapter, self._device, self._engine, caches_trees(stock.config.get_text_config())
+        )
+        return ChatModel(network, head, source, settings.chat, stored_reward(source, settings, self._device))
+
+    def _load(self, source: Source) -> tuple[Any, OutputLayer]:
+        place((stock := load_weights(source)).get_decoder(), self._device, self._engine, fuse=False)
+        return stock, OutputLayer(stock, self._device, self._engine.activations)
