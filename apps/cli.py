@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from apps.result import Result
-from conf.errors import CheckError, InputError
+from conf.errors import CheckError, InputError, shortage
 
 app = typer.Typer(
     help="From a labelled file to a fine-tuned, 4-bit, load-tested model behind an HTTP endpoint. "
@@ -206,12 +206,12 @@ def _execute(arguments: list[str]) -> Result:
         return Result.failure(error.format_message(), 2)
     except (KeyboardInterrupt, typer.Abort):
         return Result.failure("Interrupted.", 130)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
-            raise
-        return Result.failure(
-            f"{error.filename or 'A file'}: {error.strerror}.", 1 if error.errno == errno.ENOSPC else 2
-        )
+    except Exception as error:
+        if message := shortage(error):
+            return Result.failure(message, 1)
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+            return Result.failure(f"{error.filename or 'A file'}: {error.strerror}.", 2)
+        raise
 
 
 def main() -> None:

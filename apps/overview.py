@@ -1,9 +1,11 @@
 """Commands that only read: `status`, `preferences` and `settings`. They need no cluster."""
 
 import itertools
+import shlex
 import socket
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from rich.table import Table
@@ -13,6 +15,7 @@ from apps.result import Result, mebibytes, milliseconds, table
 from conf.errors import InputError
 from conf.load import walk
 from conf.schema import Settings
+from load_tests.runner import LOCUSTFILE
 from registry.preferences import Preferences
 from registry.stores import Stores
 from registry.submission import Status, Submission
@@ -55,8 +58,13 @@ def status() -> Result:
     submissions, head = registry.find(), cluster.service()
     url = (registry.entry("service") or {}).get("url")
     url = url if url and (head or cluster.given()) and _answers(url) else None
-    data = {"url": url, "submissions": [submission.to_json() for submission in submissions]}
+    data: dict[str, Any] = {
+        "url": url,
+        "locustfile": str(LOCUSTFILE),
+        "submissions": [s.to_json() for s in submissions],
+    }
     lines = [f"The service is at {url}." if url else "The service is down: `seatrial up` starts it."]
+    lines += [f"`locust -f {shlex.quote(str(LOCUSTFILE))}` loads it."] * bool(url)
     if head:
         data["ray"] = {
             "address": head.address,

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 BIN = Path(sys.executable).parent
 
@@ -20,6 +21,13 @@ BIN = Path(sys.executable).parent
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def resident_mib(url: str) -> float:
+    """Of the cluster that listens at `url`."""
+    listener = next(c.pid for c in psutil.net_connections() if c.status == "LISTEN" and url.endswith(f":{c.laddr[1]}"))
+    head = next(parent for parent in psutil.Process(listener).parents() if "apps.head" in parent.cmdline())
+    return sum(process.memory_full_info().uss for process in head.children(recursive=True)) / 2**20
 
 
 @contextlib.contextmanager

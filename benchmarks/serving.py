@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import psutil
 
 from benchmarks import servers
 from benchmarks.timing import seconds
@@ -62,13 +61,6 @@ class Client:
         return figures | {"eight clients, short states": 1000 * taken / len(bodies)}
 
 
-def resident_mib(url: str) -> float:
-    """Of the cluster that listens at `url`."""
-    listener = next(c.pid for c in psutil.net_connections() if c.status == "LISTEN" and url.endswith(f":{c.laddr[1]}"))
-    head = next(parent for parent in psutil.Process(listener).parents() if "apps.head" in parent.cmdline())
-    return sum(process.memory_full_info().uss for process in head.children(recursive=True)) / 2**20
-
-
 def overload(url: str, client: Client, capacity: float) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         inputs, samples = Path(scratch) / "inputs", Path(scratch) / "samples"
@@ -82,7 +74,7 @@ def overload(url: str, client: Client, capacity: float) -> None:
             f"--samples={samples}",
         ]
         for _ in range(2):
-            before = resident_mib(url)
+            before = servers.resident_mib(url)
             subprocess.run(list(map(str, command)), capture_output=True)
             found = sorted(read_samples(samples), key=lambda sample: str(sample.error))
             for error, group in itertools.groupby(found, lambda sample: sample.error):
@@ -92,7 +84,7 @@ def overload(url: str, client: Client, capacity: float) -> None:
                 )
             print(
                 f"At {rate:.0f} requests/s for {OVERLOAD_S} s ({summarise(found).requests} requests), memory went from "
-                f"{before:,.0f} to {resident_mib(url):,.0f} MiB."
+                f"{before:,.0f} to {servers.resident_mib(url):,.0f} MiB."
             )
             print(f"Then a request took {client.median_ms(SHORT, 1, 5):.0f} ms.")
 

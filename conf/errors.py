@@ -1,5 +1,7 @@
 """The two failures that reach a user as one sentence and no traceback."""
 
+import re
+
 
 class InputError(Exception):
     """A user's mistake. The message names the file, row or key, and the mend. Exit status 2."""
@@ -7,3 +9,19 @@ class InputError(Exception):
 
 class CheckError(Exception):
     """A check or a stage did not pass. The message holds the figures. Exit status 1."""
+
+
+# Libraries raise their own classes for these, and Ray wraps those, so only the system's words are common to all.
+_SHORTAGES = {
+    "No space left on device|disk is full|Disk quota exceeded": "The disk is full: free some, and try again.",
+    "MemoryError|[Cc]an(not|'t) allocate memory|out of memory|running low on memory": (
+        "There is too little memory: use a smaller or an FP4 model, or in training train.micro_batch_size, "
+        "train.rematerialize=true or train.strategy=fsdp."
+    ),
+}
+
+
+def shortage(error: BaseException | str) -> str | None:
+    """What to tell the user, if the disk or the memory ran out."""
+    text = f"{type(error).__name__}: {error}"
+    return next((message for words, message in _SHORTAGES.items() if re.search(words, text)), None)

@@ -23,11 +23,10 @@ import gevent.pool
 from locust import FastHttpUser, events, task
 from locust.runners import WorkerRunner
 
-import conf
 from load_tests.report import Sample, summarise, write_samples
 from load_tests.traffic import CHECK_HEADER, SUBMISSION_HEADER, TRAFFIC
 
-SAMPLES = Path(conf.__file__).parent / "samples"
+SAMPLES = Path(__file__).parent.parent / "conf" / "samples"  # not imported: the user's folder may hold a `conf` too
 CONNECTIONS = 1024  # for each user; a request that must wait for one is still timed from its schedule
 samples: list[Sample] = []
 finished_users: list[FastHttpUser] = []

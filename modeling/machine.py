@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from conf.errors import InputError
 from quant.cpu.jit import on_each_thread
 
 
@@ -45,6 +46,18 @@ def release_freed_memory() -> None:
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def check_room(folder: Path) -> None:
+    """Before weights are loaded for a CPU, where the system would end a process that outgrows it without a word."""
+    needed, free = sum(path.stat().st_size for path in folder.glob("*.safetensors")), psutil.virtual_memory().available
+    if (limit := Path("/sys/fs/cgroup/memory.max")).exists() and (most := limit.read_text().strip()).isdigit():
+        free = min(free, int(most))
+    if needed > free and not torch.cuda.is_available():
+        raise InputError(
+            f"The weights in {folder} take {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB of memory are free: "
+            "use a smaller or an FP4 model, or a larger machine."
+        )
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

@@ -79,6 +79,7 @@ def load_weights(source: Source, classifier: bool = False) -> Any:
     As a `classifier`, a language model gets a new head with one output, for an adapter to fill.
     """
     config = load_config(source, classifier)
+    machine.check_room(source.weights)
     loader, optional = transformers.AutoModelForCausalLM, {"proj.bias"}  # a decision head without one gets zeros
     if classifier:
         loader = transformers.AutoModelForSequenceClassification

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from conf.errors import CheckError, InputError
+from conf.errors import CheckError, InputError, shortage
 from registry.submission import Status, Submission
 from serve import applications
 from serve.fleet import Fleet
@@ -43,7 +43,8 @@ def finish(fleet: Fleet, id: str, is_command: bool = False) -> Submission:
         registry.move(id, Status.FAILED, str(getattr(error, "cause", error)))  # Ray wraps a task's error
     except Exception as error:
         log.exception(f"{id}: its pipeline failed")
-        registry.move(id, Status.FAILED, f"Its pipeline failed: {getattr(error, 'cause', error)!r}"[:1000])
+        reason = shortage(error) or f"Its pipeline failed: {getattr(error, 'cause', error)!r}"
+        registry.move(id, Status.FAILED, reason[:1000])
     registry.set_entry(inputs_key(id), None)
     return fleet.settle(id)
 

@@ -79,10 +79,12 @@ class Seatrial:
     def ask(self, model, **options):
         return self.http.post("/v1/systemone", json=tiny.REQUESTS[0] | {"model": model}, **options)
 
-    def post(self, model, name, **settings):
+    def post(self, model, name, kind=None, **settings):
         """Submits over HTTP. In the settings' names, two underscores stand for a dot."""
         settings = {key.replace("__", "."): value for key, value in settings.items()}
-        reply = self.http.post("/v1/submissions", json={"model": str(model), "name": name, "settings": settings})
+        reply = self.http.post(
+            "/v1/submissions", json={"model": str(model), "name": name, "kind": kind, "settings": settings}
+        )
         assert (reply.status_code, reply.json().get("status")) == (202, "pending"), reply.text
         return reply.json()["id"]
 

@@ -1,12 +1,15 @@
 """Commands that need no cluster, or that must end before they start one."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from safetensors import SafetensorError
 
 from apps import cli
 from tests import tiny
@@ -62,3 +65,37 @@ def test_bench_sets_both_precisions_side_by_side_on_a_bare_box(tmp_path):
     assert results["fp4"]["linear_bytes"] < 0.4 * results["bf16"]["linear_bytes"]
     assert "FP4 weights" in results["fp4"]["kernels"][0]
     assert len(results["fp4"]["batches"]["8"]["latencies_ms"]) == 6
+
+
+def test_the_users_own_packages_hide_none_of_ours(tmp_path):
+    for name in ("train.py", "serve.py", "conf/__init__.py", "apps/__init__.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("raise RuntimeError")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    output = subprocess.check_output(
+        [sys.executable, "-m", "seatrial", "settings", "--json"], cwd=tmp_path, env=environment
+    )
+    assert json.loads(output)["recipe"] == "decision"
+
+
+def test_a_full_disk_gives_one_line_and_leaves_no_folder(command, trained, tmp_path, monkeypatch):
+    def full(*_):
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+
+    monkeypatch.setattr("modeling.samples.Samples.write", full)
+    result = command("export", trained / "model", tmp_path / "exports/out")
+    assert (result.exit_status, result.data["error"]) == (1, "The disk is full: free some, and try again.")
+    assert list((tmp_path / "exports").iterdir()) == []
+
+
+def test_a_model_that_does_not_fit_is_refused_before_it_is_loaded(command, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    result = command("export", trained / "model", tmp_path / "out")
+    assert (result.exit_status, "of memory are free" in result.data["error"]) == (2, True)
+
+
+def test_a_truncated_model_from_another_tool_gives_one_line(command, tmp_path):
+    weights = tiny.save(tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    result = command("export", weights.parent, tmp_path / "out", "kind=chat")
+    assert (result.exit_status, "do not load" in result.data["error"]) == (2, True)

@@ -49,6 +49,7 @@ def check_table(rows):
         "sep=,\n" + CLEAN.replace("again", "text,label\nagain"),
         'id,label,text,\n1,NA,"Hello, world",\n2,007,"two\nlines",\n3,TRUE,Привет; мир,\n4,NA,again,\n',
         CLEAN.replace("text,", "complaint,"),
+        CLEAN.replace('lines",', 'lines" , '),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
@@ -80,7 +81,9 @@ def test_a_table_reads_the_same_from_json_lines_parquet_and_a_url(tmp_path):
         (CLEAN + "Hello, world,NA\n", "line 7: it has more cells than the header"),
         (CLEAN + "no label,\n", "line 7: its label is empty"),
         (CLEAN + "no label\n", "line 7: its label is empty"),
-        (CLEAN + '"open quote,NA\nnext,007\n', "line 7: "),
+        (CLEAN + '"open quote,NA\nnext,007\n', "line 7: a quote is left open"),
+        ('label,text\na,x\nb,"open\na,swallowed\n', "line 3: a quote is left open"),
+        ('text,label\n"one,a\nswallowed,b\n"two,a\nx,b\n', "line 2: a quote is left open"),
         ("text,label\nx,a\ny,a\n", "only one label"),
     ],
 )

@@ -61,3 +61,13 @@ def test_the_page_asks_for_a_key_where_one_is_needed(trained, page, monkeypatch)
         page.get_by_label("Key").fill("secret")
         page.get_by_role("button", name="Use").click()
         expect(page.locator("#fleet")).to_contain_text(id)
+
+
+def test_the_page_shows_a_chat_models_pace_and_asks_it(chatty, page):
+    with Gateway(chatty / "model").serving() as gateway:
+        id, samples = gateway.add("bot", "slo.ttft_p95_ms=90"), [{"latency_ms": 99, "ttft_ms": 41, "itl_ms": 7}] * 60
+        gateway.http.post(f"/v1/submissions/{id}/checks", json={"samples": samples})
+        page.goto(gateway.url)
+        expect(page.locator("#latency")).to_contain_text("41 (limit 90)")
+        page.get_by_role("button", name="Ask").click()
+        expect(page.locator("#answers")).to_contain_text(f"Answered by {id}")

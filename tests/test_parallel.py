@@ -24,6 +24,15 @@ VARIANTS = {
     "fsdp": ["train.strategy=fsdp"],
     "fsdp-accumulated": ["train.strategy=fsdp", "train.micro_batch_size=1", "train.rematerialize=true"],
 }
+CHAT = [("sft", "fsdp"), ("reward", "fsdp"), ("dpo", "ddp"), ("rl", "ddp")]
+
+
+def sampled_gradient(loop):
+    backward = loop.parallel.backward
+    loop.parallel.backward = lambda rows: backward(
+        loop.recipe.complete([r | {"position": i} for i, r in enumerate(rows)])
+    )
+    return gradient(loop)
 
 
 def open_loop(out):
@@ -37,6 +46,9 @@ def work(rank, root):
     dist.init_process_group("gloo", f"file://{root}/rendezvous", rank=rank, world_size=2)
     for name in VARIANTS:
         torch.save(gradient(open_loop(root / name)), root / f"{name}-{rank}.pt")
+    for recipe, strategy in CHAT:
+        torch.save(sampled_gradient(open_loop(root / f"{recipe}-{strategy}")), root / f"{recipe}-{strategy}-{rank}.pt")
+        open_loop(root / f"{recipe}-{strategy}").train({"worker": f"w{rank}"})
     for name in ("ddp", "fsdp"):
         open_loop(root / name).train({"worker": f"w{rank}"})
         open_loop(root / f"{name}-resumed").train({"worker": f"w{rank}"}, pause_at=2)
@@ -53,6 +65,19 @@ def root(start_loop, uneven, tmp_path_factory):  # noqa: F811
     for name, overrides in (VARIANTS | {f"{name}-resumed": VARIANTS[name] for name in ("ddp", "fsdp")}).items():
         shared = [f"model.base={one.base.base}", uneven, "train.batch_size=5", "train.steps=4", "train.workers=2"]
         prepare_run(load("decision", [*shared, *overrides, f"out={root / name}"]))
+    (root / "reward.py").write_text("def length(reply, row):\n    return len(reply)\n")
+    chat = [
+        f"model.base={one.base.base}",
+        "train.batch_size=5",
+        "train.steps=2",
+        "chat.cache_mb=8",
+        "data.holdout=0.02",
+    ]
+    chat += [f"rl.reward={root}/reward.py:length", "rl.group=3", "rl.max_tokens=4", "rl.wave_tokens=8"]
+    for recipe, strategy in CHAT:
+        torch.save(sampled_gradient(start_loop(root / recipe, *chat, recipe=recipe)), root / f"{recipe}.pt")
+        spread = "train.workers=2", f"train.strategy={strategy}", f"out={root}/{recipe}-{strategy}"
+        prepare_run(load(recipe, [*chat, *spread]))
     torch.multiprocessing.spawn(work, (root,), nprocs=2)
     return root
 
@@ -61,6 +86,14 @@ def root(start_loop, uneven, tmp_path_factory):  # noqa: F811
 def test_two_workers_give_the_gradient_of_one(root, name):
     for rank in range(2):
         assert tiny.relative_error(torch.load(root / f"{name}-{rank}.pt"), torch.load(root / "one.pt")) < 1e-5
+
+
+@pytest.mark.parametrize(("recipe", "strategy"), CHAT)
+def test_so_do_they_for_chat_models_which_then_reload(root, recipe, strategy):
+    found, expected = (torch.load(root / f"{name}.pt") for name in (f"{recipe}-{strategy}-1", recipe))
+    assert tiny.relative_error(found, expected) < 1e-5
+    assert not audit(RunFolder(str(root / f"{recipe}-{strategy}"))).problems
+    assert check_reload(root / f"{recipe}-{strategy}/model", "fp32") < 1e-4
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp"])

@@ -4,20 +4,26 @@ import json
 import shutil
 import subprocess
 
+import openai
 import pytest
 
 from load_tests.report import summarise
-from tests import servers
+from tests import servers, tiny
 from tests.command import BIN, BRIEF_CHECK, LOOSE_GATE, Seatrial, slowed
 
 pytestmark = pytest.mark.slow
 
 
+def add_the_users_own_files(folder):
+    (folder / "conf").mkdir(parents=True)
+    for name in ("train.py", "serve.py", "conf/__init__.py"):
+        (folder / name).write_text("raise RuntimeError('one of the user\\'s own files was imported')")
+
+
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("a user's folder")
-    for name in ("train.py", "serve.py"):
-        (folder / name).write_text("raise RuntimeError('the user\\'s own file was imported')")
+    add_the_users_own_files(folder)
     with Seatrial(folder).up(*BRIEF_CHECK, "watch.period_s=null", f"serve.allowed_folders=[{base}]") as running:
         yield running
 
@@ -30,8 +36,7 @@ def line(service, base, tickets):
     settings += ["train.checkpoint_every=4", f"out={service.home}/runs/first", *BRIEF_CHECK, *LOOSE_GATE]
     command = [BIN / "ray", "job", "submit", "--address", ray["jobs_url"], "--working-dir", ".", "--"]
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": ray["token_file"]}
-    (project := service.folder / "project").mkdir()
-    (project / "notes.txt").write_text("Ray uploads no empty folder.")
+    add_the_users_own_files(project := service.folder / "project")
     with subprocess.Popen(
         [*command, "seatrial", "run", *settings], cwd=project, env=service.environment | token, stdout=subprocess.PIPE
     ) as job:
@@ -61,6 +66,36 @@ def test_a_job_deploys_both_precisions_and_its_lost_worker_changes_nothing(servi
 def test_the_protocols_own_checker_finds_no_fault(service, line):
     done = subprocess.run([BIN / "jevcompat", "test", service.url], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout
+
+
+def test_chat_models_on_one_base_share_a_replica_stream_and_leave_one_by_one(service, base):
+    settings = {"chat__share_base": True, "chat__cache_mb": 8, "stress__rate": 4}
+    folders = [tiny.save_adapter(service.home / "runs" / f"adapter{seed}", base, seed) for seed in (1, 2)]
+    first, second = (service.settled(service.post(folder, "bot", "chat", **settings)) for folder in folders)
+    assert (first.status, second.status, len(first.figures["stress"]["ttft_ms"])) == ("deployed", "deployed", 12)
+    assert (first.application, len(service.replicas(first.application))) == (second.application, 1)
+
+    client = openai.OpenAI(base_url=f"{service.url}/v1", api_key="none", max_retries=0)
+
+    def stream(id, tokens=8):
+        messages = [{"role": "user", "content": "Hello"}]
+        return client.chat.completions.create(
+            model=id, messages=messages, max_tokens=tokens, temperature=0, stream=True
+        )
+
+    def text(id):
+        return "".join(chunk.choices[0].delta.content for chunk in stream(id))
+
+    before = text(second.id)
+    assert text(first.id) != before
+    with stream(second.id, 900) as left:
+        next(left)
+    servers.eventually(lambda: 'status="499"' in service.http.get("/metrics").text, 30)
+
+    service.http.post(f"/v1/submissions/{first.id}/teardown").raise_for_status()
+    assert text("bot") == before
+    service.http.post(f"/v1/submissions/{second.id}/teardown").raise_for_status()
+    servers.eventually(lambda: not service.replicas(first.application), 30)
 
 
 @pytest.mark.drill

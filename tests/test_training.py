@@ -4,10 +4,13 @@ import math
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from conf.errors import CheckError, InputError
 from conf.load import restore
+from conf.schema import TrainSettings
 from modeling.reload import check_reload
 from tests import tiny
 from train import parallel, quality
@@ -193,3 +196,13 @@ def test_each_kind_of_tampering_fails_the_audit(crashed, tamper, message):
         message
         in examine(settings, crashed.read_log("workers.jsonl"), receipts, crashed.read("result.json")).problems[0]
     )
+
+
+@given(st.integers(1, 300), st.floats(0, 1), st.floats(0, 1))
+def test_any_schedule_rises_then_falls_between_zero_and_its_peak(steps, warmup, delay):
+    schedule = Schedule.of_body(TrainSettings(steps=steps, lr=1.0, warmup=warmup, delay=delay))
+    rates, top = [schedule(step) for step in range(steps + 1)], schedule.delay + schedule.warmup
+    assert all(0 <= rate <= 1 for rate in rates)
+    assert not any(rates[: schedule.delay])
+    assert rates[:top] + rates[top:] == sorted(rates[:top]) + sorted(rates[top:], reverse=True)
+    assert rates[-1] == 0 or top >= steps

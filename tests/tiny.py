@@ -5,6 +5,7 @@ import functools
 import json
 from pathlib import Path
 
+import peft
 import tokenizers
 import torch
 import transformers
@@ -84,6 +85,15 @@ def model(family="llama", seed=0, **changes):
 def save(folder: Path, family="llama", dtype=torch.bfloat16, **changes) -> Path:
     model(family, **changes).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder: Path, base: Path, seed=0) -> Path:
+    """As PEFT itself writes one, and far enough from zero to change the replies."""
+    stock = transformers.AutoModelForCausalLM.from_pretrained(base)
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=16)
+    peft.get_peft_model(stock, config).save_pretrained(folder)
     return folder
 
 

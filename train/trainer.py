@@ -17,9 +17,8 @@ import pyarrow.fs
 import ray
 import ray.train
 import ray.train.torch
-import torch
 
-from conf.errors import CheckError, InputError
+from conf.errors import CheckError, InputError, shortage
 from conf.schema import EngineSettings
 from modeling import machine
 from modeling.kinds import kind_of, load_model
@@ -74,8 +73,11 @@ def fit(run: RunFolder, pause_at: int | None = None) -> None:
             _off_the_main_thread(trainer.fit)
     except ray.train.TrainingFailedError as error:
         if not run.read(files.ERROR):
-            log.error(error)
-            raise CheckError(f"Training failed. The same command resumes from {run / files.CHECKPOINTS}.") from None
+            if not (cause := shortage(error)):
+                log.error(error)
+            raise CheckError(
+                f"{cause or 'Training failed.'} The same command resumes from {run / files.CHECKPOINTS}."
+            ) from None
     finally:
         for leftover in (run / "").glob(".ray-*"):
             leftover.fs.rm(leftover.path, recursive=True)
@@ -115,9 +117,12 @@ def _work(config: dict[str, Any]) -> None:
             Loop(run, Plan.from_json(stored), data, ray.train.torch.get_device()).train(worker, config["pause_at"])
     except (InputError, CheckError) as error:  # a new worker would only meet the same
         run.write(files.ERROR, {"message": str(error), "bad_input": isinstance(error, InputError)})
-    except torch.OutOfMemoryError:
-        mends = "train.micro_batch_size, train.rematerialize=true, train.strategy=fsdp or an FP4 base"
-        run.write(files.ERROR, {"message": f"A worker ran out of memory: try {mends}.", "bad_input": False})
+    except Exception as error:
+        if not (message := shortage(error)):
+            raise
+        run.write(
+            files.ERROR, {"message": message, "bad_input": False}
+        )  # on a full disk this raises, and `fit` sees why
 
 
 def score(run: RunFolder, exports: Sequence[Callable[[], Path]], engine: EngineSettings) -> list[dict[str, float]]:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from conf.errors import InputError
+from modeling import machine
 from modeling.image.families import FAMILIES, Family
 from modeling.image.pixels import PixelPipeline
 from modeling.source import PIPELINE_INDEX, Source
@@ -87,6 +88,7 @@ def load_transformer(source: Source) -> Any:
     model = empty_transformer(source)
     if is_untrained(source):
         return type(model).from_config(model.config).requires_grad_(False).eval()
+    machine.check_room(source.network)
     try:
         checkpoint.read_into(model, source.network, "diffusion_pytorch_model*.safetensors")
     except (SafetensorError, RuntimeError) as error:

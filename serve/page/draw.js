@@ -59,7 +59,14 @@ export function percentiles(check) {
   for (const [, ms] of limits) chart.append(element("line", { x1: 0, x2: width, y1: y(ms), y2: y(ms), class: "limit" }));
   const legend = limits.map(([key, ms]) => `${key} ≤ ${ms} ms${ms > top ? " (above the scale)" : ""}`);
   chart.append(label(0, 14, legend.length ? `Dashed: ${legend.join(", ")}` : "No absolute limit", "start"));
-  return element("div", {}, chart, faint(`In ms. ${check.failures} of ${check.requests} requests failed.`));
+  const pace = Object.entries({ ttft: "To the first token", itl: "Between tokens" })
+    .filter(([key]) => check[`${key}_ms`]?.p50 != null)
+    .map(([key, name]) => [name, ...["p50", "p95"].map((p) => {
+      const limit = check.slo[`${key}_${p}_ms`];
+      return fixed(check[`${key}_ms`][p]) + (limit == null ? "" : ` (limit ${limit})`);
+    })]);
+  const note = faint(`In ms. ${check.failures} of ${check.requests} requests failed.`);
+  return element("div", {}, chart, ...(pace.length ? [table(["", "p50", "p95"], pace)] : []), note);
 }
 
 export function timeline(events) {

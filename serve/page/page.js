@@ -74,7 +74,7 @@ function showDetail(submission, submissions) {
   show("precisions", [id, submissions], () => draw.precisions(submission, submissions));
   if (example && exampleOf !== id) {
     exampleOf = id;
-    const text = example.prompt ?? example.state;
+    const text = example.prompt ?? example.state ?? example.messages.at(-1).content;
     $("state").value = typeof text === "string" ? text : JSON.stringify(text);
     if (example.questions) $("questions").value = JSON.stringify(example.questions, null, 1);
     if (status === "deployed") $("model").value = id;

@@ -117,15 +117,21 @@ def _parquet(file: DataFile) -> Iterator[Record]:
 def _table(file: DataFile, text: TextIO, columns: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE)
     separator, above = _find_header(file, text, columns)
-    reader = csv.reader(_lines(file, text), delimiter=separator, skipinitialspace=True)
+    lines, raw = itertools.tee(_lines(file, text))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    cell = rf'(?: *"(?:[^"]++|"")*+" *|(?! *")[^{separator}\r\n]*+)'
+    closed = re.compile(rf"{cell}(?:[{separator}]{cell})*+[\r\n]*")
     try:
         header = [column_key(cell) for cell in next(itertools.islice(reader, above, None), [])]
         if twice := [key for key in columns if header.count(key) > 1]:
             raise InputError(f"{file.name} has two columns named '{twice[0]}': rename one.")
         line = reader.line_num + 1
+        raw = itertools.islice(raw, reader.line_num, None)
         for cells in reader:
             record = Record(file.name, line, {key: cell for key, cell in itertools.zip_longest(header, cells) if key})
-            line = reader.line_num + 1
+            spanned, line = list(itertools.islice(raw, reader.line_num + 1 - line)), reader.line_num + 1
+            if spanned[1:] and not closed.fullmatch("".join(spanned)):  # or the rows after it would become its text
+                raise record.error('a quote is left open: put the whole text in quotes, and write each " in it as ""')
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise record.error(f"it has more cells than the header: quote text that holds '{separator}'")
             if any(cell.strip() for cell in cells) and [column_key(cell) for cell in cells] != header:

@@ -1,0 +1,132 @@
+"""`python -m benchmarks.chat [LLAMA_SERVER GGUF]`: generation beside transformers, and beside llama.cpp's server.
+
+Every reply has 64 tokens: the model's end token is swapped for one that it never says. No two prompts begin alike.
+Servers are timed over HTTP. `transformers serve` has no `n`, so its best-of-8 is `generate` in this process.
+"""
+
+import functools
+import itertools
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+import torch
+import transformers
+
+from benchmarks import servers
+from benchmarks.timing import medians, seconds
+from conf.schema import ModelSettings
+from modeling import machine
+from modeling.samples import PROSE
+from modeling.source import open_source
+
+SHORT, LONG, REPLY, SAMPLES, TOP_K = 64, 1024, 64, 8, 40
+ONE, EIGHT, BEST = "one stream", "eight streams", "best-of-8"
+DTYPES = "float32", "bfloat16"
+
+
+class Prompts:
+    def __init__(self, folder: Path) -> None:
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._text, self._starts = self.tokenizer.encode(" ".join(PROSE.read_text().split())), itertools.count(0, 7)
+        self._frame = len(self.tokens([{"role": "user", "content": ""}]))
+
+    def tokens(self, messages: list[dict[str, str]]) -> list[int]:
+        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    def new(self, tokens: int) -> list[dict[str, str]]:
+        start = next(self._starts) % (len(self._text) - LONG)
+        return [{"role": "user", "content": self.tokenizer.decode(self._text[start : start + tokens - self._frame])}]
+
+
+class Client:
+    def __init__(self, url: str, prompts: Prompts, **options: Any) -> None:
+        self._http, self._prompts = httpx.Client(base_url=url, timeout=600), prompts
+        self._options = {"max_tokens": REPLY} | options
+
+    def stream(self, _: object = None) -> None:
+        body = {"messages": self._prompts.new(SHORT), "temperature": 0, "stream": True} | self._options
+        with self._http.stream("POST", "/v1/chat/completions", json=body) as reply:
+            *_, last = (line for line in reply.raise_for_status().iter_lines() if line.startswith("data: {"))
+        assert json.loads(last[6:])["choices"][0]["finish_reason"] == "length", last
+
+    def streams(self) -> None:
+        with ThreadPoolExecutor(SAMPLES) as clients:
+            list(clients.map(self.stream, range(SAMPLES)))
+
+    def best(self, samples_key: str) -> None:
+        body = {"messages": self._prompts.new(LONG), "temperature": 1, "top_k": TOP_K, samples_key: SAMPLES}
+        reply = self._http.post("/v1/chat/completions", json=body | self._options).raise_for_status().json()
+        assert {choice["finish_reason"] for choice in reply["choices"]} == {"length"}
+
+    def measure(self, samples_key: str | None = None) -> dict[str, float]:
+        times = medians({ONE: self.stream}, 5) | medians(
+            {EIGHT: self.streams}, 3 if samples_key else 1, bool(samples_key)
+        )
+        return times | (medians({BEST: functools.partial(self.best, samples_key)}, 3) if samples_key else {})
+
+
+@torch.inference_mode()
+def generate(model: Any, prompts: Prompts, prefill_once: bool) -> None:
+    tokens, cache = torch.tensor([prompts.tokens(prompts.new(LONG))]), None
+    if prefill_once:
+        (cache := model(tokens[:, :-1], logits_to_keep=1).past_key_values).batch_repeat_interleave(SAMPLES)
+    options = {"max_new_tokens": REPLY, "do_sample": True, "top_k": TOP_K, "past_key_values": cache}
+    model.generate(tokens := tokens.repeat(SAMPLES, 1), attention_mask=torch.ones_like(tokens), **options)
+
+
+def endless(folder: Path) -> Path:
+    shutil.copytree(open_source(ModelSettings.base).folder, folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.eos_token = tokenizer.added_tokens_decoder[max(tokenizer.added_tokens_decoder)]
+    tokenizer.save_pretrained(folder)
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"eos_token_id": tokenizer.eos_token_id}))
+    return folder
+
+
+def report(name: str, times: dict[str, float]) -> dict[str, float]:
+    print(f"{name}: {', '.join(f'{case} {taken:.2f} s' for case, taken in times.items())}", flush=True)
+    return times
+
+
+def transformers_at_its_fastest(folder: Path, prompts: Prompts) -> dict[str, float]:
+    found = []
+    for dtype, batching in itertools.product(DTYPES, ([], ["--continuous-batching"])):
+        with servers.peer(servers.BIN / "transformers", "serve", folder, "--dtype", dtype, *batching) as url:
+            name = " ".join(["transformers serve", dtype, *batching])
+            found.append(report(name, Client(url, prompts, model=str(folder)).measure()))
+    for dtype, once in itertools.product(DTYPES, (True, False)):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        taken = statistics.median(
+            seconds(functools.partial(generate, model, prompts, once)) for _ in range(1 + 2 * once)
+        )
+        found.append(report(f"generate {dtype}{', its prompt computed once' * once}", {BEST: taken}))
+    return {case: min(times[case] for times in found if case in times) for case in (ONE, EIGHT, BEST)}
+
+
+def main(llama_server: str | None = None, gguf: str = "") -> None:
+    machine.claim()
+    with tempfile.TemporaryDirectory() as scratch:
+        prompts, ours = Prompts(folder := endless(Path(scratch) / "model")), {}
+        for precision in ("bf16", "fp4"):
+            with servers.seatrial(str(folder), "kind=chat", f"precision={precision}", "quant.method=nearest") as url:
+                ours[precision] = report(precision, Client(url, prompts, model="bench").measure("best_of"))
+        peers = {}
+        if llama_server:
+            options = "--parallel", str(SAMPLES), "--ctx-size", "4096", "--kv-unified", "--cache-ram", "0"
+            with servers.peer(llama_server, "--model", gguf, "--threads", str(machine.cores()), *options) as url:
+                peers["llama.cpp"] = report("llama.cpp", Client(url, prompts, ignore_eos=True).measure("n"))
+        peers |= {"transformers": transformers_at_its_fastest(folder, prompts), "BF16": ours["bf16"]}
+    for name, times in peers.items():
+        print(f"FP4 against {name}: {', '.join(f'{case} {times[case] / t:.2f}x' for case, t in ours['fp4'].items())}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

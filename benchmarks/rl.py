@@ -1,0 +1,61 @@
+"""`python -m benchmarks.rl`: an update under `rl-prefix` beside `rl-baseline`, and the whole step with its sampling.
+
+Both learn from the same sampled group. The baseline is timed as one pass and in waves, and its faster time counts.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.loops import opened
+from benchmarks.timing import medians
+from modeling.chat.render import Turn
+from modeling.chat.request import ChatRequest
+from modeling.samples import PROSE
+from train.loop import Loop
+
+SHAPES = {(256, 16, 8): 3, (256, 8, 32): 1, (4, 16, 1): 15}  # prompt, reply and group: the rounds
+ONE_PASS = 1 << 30
+
+
+def sample(loop: Loop, prompt: int, reply: int, group: int) -> list[dict[str, Any]]:
+    model = loop.recipe.model
+    model.engine.memory.clear()
+    request = ChatRequest(model.renderer.tokens(PROSE.read_text())[:prompt], reply, samples=group, n=group, seed=0)
+    [done] = model.generate([request])
+    # Each reply gets a first token of its own, so that only the prompt is shared, and is filled to its length.
+    replies = [
+        (100 + index, *found.path[prompt + 1 :], *[100] * reply)[:reply] for index, found in enumerate(done.replies)
+    ]
+    return [{"turns": [Turn(request.prompt + tokens, prompt) for tokens in replies], "rewards": list(range(group))}]
+
+
+def update(loop: Loop, batch: list[dict[str, Any]], wave_tokens: int) -> None:
+    settings = loop.plan.settings
+    settings.rl = replace(settings.rl, wave_tokens=wave_tokens)
+    loop.state.optimizer.zero_grad()
+    loop.parallel.backward(batch)
+    loop.state.optimizer.step()
+
+
+def main() -> None:
+    with opened("rl-prefix", "train.lr=0") as prefix, opened("rl-baseline", "train.lr=0") as baseline:
+        waves = prefix.plan.settings.rl.wave_tokens
+        for shape, rounds in SHAPES.items():
+            batch, (prompt, reply, group) = sample(prefix, *shape), shape
+            rivals: dict[Any, Any] = {"sampling": functools.partial(sample, prefix, *shape)}
+            rivals["prefix"] = functools.partial(update, prefix, batch, waves)
+            sizes = (
+                (waves, ONE_PASS) if waves < group * (prompt + reply) < 4 * waves else (waves,)
+            )  # or memory runs out
+            times = medians(rivals | {size: functools.partial(update, baseline, batch, size) for size in sizes}, rounds)
+            sampling, ours, theirs = times.pop("sampling"), times.pop("prefix"), min(times.values())
+            print(
+                f"{prompt}/{reply}/{group}: the update takes {ours:.2f} s against {theirs:.2f}: {theirs / ours:.2f}x. "
+                f"With {sampling:.2f} s of sampling: {(theirs + sampling) / (ours + sampling):.2f}x.",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

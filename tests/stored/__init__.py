@@ -1,0 +1,4 @@
+"""What a user has stored, in each released format. An archive is never rewritten: a new format adds one.
+
+`python -m tests.stored NAME` writes NAME.tar.xz here, in today's formats.
+"""
