@@ -22,6 +22,7 @@ from quant.layers import blocks
 from quant.swap import to_kernels
 
 transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()  # it would warn of a new head, and we check for missing tensors ourselves
 looped.register()
 
 

@@ -27,7 +27,7 @@ def test_a_stall_shows_in_every_request_that_was_due_during_it(gateway):
             time.sleep(2)  # the whole server stands still
 
     gateway.before_answer = stall
-    samples = load(gateway, gateway.add(), rate=20, requests=60, warmup=2)
+    samples = load(gateway, gateway.add("tickets", "serve.queue=64"), rate=20, requests=60, warmup=2)
     assert (len(samples), next(calls), summarise(samples).failures) == (60, 62, 0)
     assert sum(sample.latency_ms > 1000 for sample in samples) >= 19
 

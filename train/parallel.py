@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
@@ -88,6 +88,7 @@ class Parallel:
             mesh = init_device_mesh(device.type, (workers(),))
             for module in (*layers, recipe.model):
                 fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            register_fsdp_forward_method(recipe.model, "outputs")
         elif workers() > 1:
             # Otherwise DDP reorders its buckets after its first step, and a resumed run adds in another order.
             self._module = nn.parallel.DistributedDataParallel(
