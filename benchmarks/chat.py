@@ -47,7 +47,7 @@ class Prompts:
 
 class Client:
     def __init__(self, url: str, prompts: Prompts, **options: Any) -> None:
-        self._http, self._prompts = httpx.Client(base_url=url, timeout=600), prompts
+        self._http, self._prompts = httpx.Client(base_url=url, timeout=600, headers={"Connection": "close"}), prompts
         self._options = {"max_tokens": REPLY} | options
 
     def stream(self, _: object = None) -> None:
@@ -86,6 +86,7 @@ def endless(folder: Path) -> Path:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.eos_token = tokenizer.added_tokens_decoder[max(tokenizer.added_tokens_decoder)]
     tokenizer.save_pretrained(folder)
+    (folder / "special_tokens_map.json").unlink(missing_ok=True)  # it would bring the old one back
     for path in (folder / "config.json", folder / "generation_config.json"):
         path.write_text(json.dumps(json.loads(path.read_bytes()) | {"eos_token_id": tokenizer.eos_token_id}))
     return folder

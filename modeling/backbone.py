@@ -12,6 +12,7 @@ from conf.schema import EngineSettings
 from modeling.attention import IMPLEMENTATION, TiledAttention, TreePass
 from modeling.cpu.attention import CpuAttention
 from modeling.cpu.layer import shorten_layers
+from modeling.cpu.stack import Stack, is_stackable
 from modeling.prefix_cache import PrefixCache
 from modeling.recurrent import Leaves, run_paths_apart
 from modeling.tree import Path, Tree, pack
@@ -51,6 +52,7 @@ class Backbone(nn.Module):
         on_cpu = self.shares_prefixes and device.type == "cpu" and self._head_size() % 8 == 0
         self._quick_attention: Any = CpuAttention if on_cpu else TiledAttention  # takes no gradient
         self._graphs: Any = None
+        self._stacks: dict[PrefixCache, Stack | None] = {}
 
     @property
     def schedule(self) -> str:
@@ -107,15 +109,21 @@ class Backbone(nn.Module):
     def _fill(self, tree: Tree, cache: PrefixCache) -> np.ndarray:
         slots, fresh = cache.claim(tree)
         if len(fresh):
-            targets = self._tensor(slots[fresh])
             try:
-                attend = self._quick_attention(tree, fresh, slots, self.device)
-                tree_pass = TreePass(attend, lambda name, values: cache.store(name, targets, values))
-                cache.store("states", targets, self.compute(tree, fresh, tree_pass))
+                cache.store("states", self._tensor(slots[fresh]), self._compute_into(cache, tree, fresh, slots))
             except BaseException:
                 cache.clear()  # slots were claimed and never filled
                 raise
         return slots
+
+    def _compute_into(self, cache: PrefixCache, tree: Tree, fresh: np.ndarray, slots: np.ndarray) -> Tensor:
+        if cache not in self._stacks:
+            self._stacks[cache] = Stack(self.decoder, cache) if is_stackable(self.decoder) else None
+        if stack := self._stacks[cache]:
+            self.tokens_computed += len(fresh)
+            return stack(tree, fresh, slots)
+        attend, targets = self._quick_attention(tree, fresh, slots, self.device), self._tensor(slots[fresh])
+        return self.compute(tree, fresh, TreePass(attend, lambda name, values: cache.store(name, targets, values)))
 
     def compute(self, tree: Tree, fresh: np.ndarray, tree_pass: TreePass, loops: bool = False) -> Tensor:
         """The states of the `fresh` tokens. `tree_pass` supplies the keys and values of the others."""

@@ -56,10 +56,14 @@ class PrefixCache:
 
     def store(self, name: Hashable, slots: Tensor, values: Tensor) -> Tensor:
         """Writes `values` [tokens, ...] to their slots in the pool `name`, and returns the whole pool."""
+        return self.reserve(name, values).index_copy_(0, slots, values)
+
+    def reserve(self, name: Hashable, like: Tensor) -> Tensor:
+        """The pool `name`, which stays where it is for as long as the cache lives."""
         if name not in self._pools:
             # Zeros, so that the pages are faulted in now and not in the middle of later requests.
-            self._pools[name] = values.new_zeros(self.capacity, *values.shape[1:])
-        return self._pools[name].index_copy_(0, slots, values)
+            self._pools[name] = like.new_zeros(self.capacity, *like.shape[1:])
+        return self._pools[name]
 
     def pool(self, name: Hashable) -> Tensor:
         return self._pools[name]

@@ -11,6 +11,7 @@ from modeling.cpu.attention import CpuAttention
 from modeling.network import load_network
 from modeling.source import open_source
 from modeling.tree import pack
+from quant.cpu import jit
 from quant.cpu.jit import supported_isas
 from tests import tiny
 from tests.test_training import gradient
@@ -18,8 +19,8 @@ from tests.test_training import gradient
 CPU = torch.device("cpu")
 
 
-def save_with_gains(folder, family):
-    model = tiny.model(family)
+def save_with_gains(folder, family, **changes):
+    model = tiny.model(family, **changes)
     for parameter in model.parameters():  # gains start at 1 and biases at 0, which would hide their absence
         parameter.data += 0.2 * torch.randn_like(parameter) * (parameter.dim() == 1)
     model.bfloat16().save_pretrained(folder)
@@ -68,6 +69,22 @@ def test_a_loaded_network_gives_the_plain_forward(tmp_path, family):
             for path, row in zip(paths, hidden.rows, strict=True):
                 expected = stock(torch.tensor([path])).last_hidden_state[0]
                 assert tiny.relative_error(hidden.states[row], expected) < (5e-3 if "gemma" in family else 1e-5)
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+@pytest.mark.parametrize("family", layer.FAMILIES)
+def test_the_stack_gives_the_bits_of_its_layers(tmp_path, monkeypatch, family, openmp):
+    if not openmp:
+        with monkeypatch.context() as without:
+            without.setattr("ctypes.CDLL", lambda _: None)
+            pool = jit.launcher.__wrapped__()
+        monkeypatch.setattr("quant.cpu.program.launcher", lambda: pool)
+    source = open_source(save_with_gains(tmp_path, family, hidden_size=80))  # its products are padded
+    stacked, layered = (load_network(source, CPU, EngineSettings(prefix_cache_mb=mb)).backbone for mb in (1, 0))
+    with torch.no_grad():
+        for paths in (bushy_paths(2), [(*path, 5) for path in bushy_paths(2)]):
+            assert torch.equal(stacked(paths).states, layered(paths).states)
+    assert stacked._stacks[stacked.cache]
 
 
 @pytest.mark.parametrize("family", layer.FAMILIES)

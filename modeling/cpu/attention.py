@@ -142,7 +142,7 @@ class _Attention(Builder):
 
 
 @functools.cache
-def _kernel(isa: Isa, heads: int, kv_heads: int, dim: int) -> Kernel:
+def compiled(isa: Isa, heads: int, kv_heads: int, dim: int) -> Kernel:
     return Kernel(_Attention(isa, heads, kv_heads, dim), isa)
 
 
@@ -162,5 +162,5 @@ class CpuAttention:
         out = torch.empty(queries, heads, dim, dtype=torch.float32)
         addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), *self._layout
         sizes = q.stride(0), k.stride(0), v.stride(0), queries, window or NO_WINDOW
-        _kernel(self._isa, heads, k.shape[1], dim)(*addresses, *sizes, float_bits(scale))
+        compiled(self._isa, heads, k.shape[1], dim)(*addresses, *sizes, float_bits(scale))
         return out

@@ -1,13 +1,13 @@
-"""RMS norm, rotary embedding and SwiGLU in LLVM IR, over FP32 rows of a multiple of 16 values."""
+"""RMS norm, rotary embedding, SwiGLU and copies in LLVM IR, over FP32 rows of a multiple of 16 values."""
 
 import functools
 from typing import Any
 
 from llvmlite import ir
 
-from quant.cpu.jit import F32, FLOATS, I32, I64, LANES, Builder, Kernel, supported_isas
+from quant.cpu.jit import F32, FLOATS, I32, I64, INTS, LANES, Builder, Kernel, supported_isas
 
-HALF = ir.VectorType(F32, LANES // 2)
+HALF, SHORTS = ir.VectorType(F32, LANES // 2), ir.VectorType(ir.IntType(16), LANES)
 
 
 class Rows(Builder):
@@ -109,6 +109,38 @@ class SwigluGradient(Swiglu):
         slope = self.fma(gate, self.fsub(FLOATS(1.0), sigmoid), FLOATS(1.0))
         self.write(self.fmul(self.fmul(grad, up), slope), self.start("to_gate"), at)
         self.write(self.fmul(grad, gate), self.start("to_up"), at)
+
+
+class Add(Rows):
+    names = "x", "total", "x_stride"
+
+    def body(self) -> None:
+        with self.vectors() as at:
+            self.write(self.fadd(self.get("total", at), self.get("x", at)), self.start("total"), at)
+
+
+class Scatter(Rows):
+    names = "x", "out", "targets", "x_stride"
+
+    def body(self) -> None:
+        target = self.at(
+            self.pointer("out"), self.mul(self.read(self.pointer("targets"), self.row, I64), self.width), F32
+        )
+        with self.vectors() as at:
+            self.write(self.get("x", at), target, at)
+
+
+class Narrow(Rows):
+    """To BF16: to the nearest, and ties to even."""
+
+    names = "x", "out"
+
+    def body(self) -> None:
+        out = self.at(self.pointer("out"), self.mul(self.row, self.width), SHORTS.element)
+        with self.vectors() as at:
+            bits = self.bitcast(self.get("x", at), INTS)
+            rounded = self.add(self.add(bits, INTS(0x7FFF)), self.and_(self.lshr(bits, INTS(16)), INTS(1)))
+            self.write(self.trunc(self.lshr(rounded, INTS(16)), SHORTS), out, at)
 
 
 @functools.cache

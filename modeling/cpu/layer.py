@@ -32,6 +32,10 @@ def shorten_layers(decoder: Any) -> None:
             layer.forward = _short_forward(layer, config)
 
 
+def window_of(attention: Any) -> int | None:
+    return getattr(attention.config if attention.config.model_type == "mistral" else attention, "sliding_window", None)
+
+
 def _packed(product: Any) -> bool:
     inner = product.base_layer if isinstance(product, lora.Linear) else product
     return isinstance(inner.fused if isinstance(inner, Sibling) else inner, CpuLinear)
@@ -50,8 +54,7 @@ def _short_forward(layer: Any, config: Any) -> Callable[..., Tensor]:
     gate_and_up, down = _together(mlp.gate_proj, mlp.up_proj), mlp.down_proj.forward
     before_attention, before_mlp = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
     head_gains = (attention.q_norm.weight, attention.k_norm.weight) if config.model_type == "qwen3" else None
-    window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
-    dim, scale = attention.head_dim, attention.scaling
+    dim, scale, window = attention.head_dim, attention.scaling, window_of(attention)
 
     def forward(hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], tree: TreePass, **_: Any) -> Tensor:
         x = hidden.squeeze(0)

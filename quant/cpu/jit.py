@@ -18,6 +18,8 @@ LANES = 16  # of every vector; LLVM splits it over narrower registers
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 BYTES, INTS, FLOATS = (ir.VectorType(lane, LANES) for lane in (I8, I32, F32))
 POINTER = ir.PointerType()
+_PART = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_LAUNCHER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 # The processor features that each instruction set needs, best first.
 _FEATURES: dict[Isa, tuple[str, ...]] = {
@@ -156,24 +158,30 @@ class Kernel:
         passes.getModulePassManager().run(module, passes)
         self._engine = binding.create_mcjit_compiler(module, machine)  # owns the code
         self._engine.finalize_object()
-        self._part = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address("part"))
+        self.address = self._engine.get_function_address("part")
+        self._part = _PART(self.address)
         self._slots = ctypes.c_int64 * (len(builder.arguments) + 2)
 
     def __call__(self, *arguments: int) -> None:
         threads = torch.get_num_threads()
-        _launcher()(self._part, self._slots(0, threads, *arguments), threads, 0)
+        launcher()(self.address, self._slots(0, threads, *arguments), threads, 0)
+
+    def alone(self, *arguments: int) -> None:
+        """On the calling thread, from which it may launch others."""
+        self._part(self._slots(0, 1, *arguments))
 
 
 def on_each_thread(work: Callable[[], None]) -> None:
     """Runs `work` once on each thread of the calling thread's team."""
     threads = torch.get_num_threads()
-    _launcher()(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: work()), None, threads, 0)
+    launcher()(_PART(lambda _: work()), None, threads, 0)
 
 
 @functools.cache
-def _launcher() -> Callable[[Any, Any, int, int], Any]:
+def launcher() -> Any:
+    """A C function of a part, its slots, the threads and unused flags."""
     # A pool of our own would fight torch's OpenMP threads, which spin between operations.
     if openmp := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
-        return openmp
+        return ctypes.cast(openmp, _LAUNCHER)
     pool = ThreadPoolExecutor()
-    return lambda part, slots, threads, _: list(pool.map(part, [slots] * threads))
+    return _LAUNCHER(lambda part, slots, threads, _: list(pool.map(_PART(part), [slots] * threads)))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class CpuLinear(PackedLinear):
             f"{'FP4' if fp4 else 'BF16'} weights, {'BF16' if self.bf16_inputs else 'FP32'} inputs, "
             f"FP32 sums, compiled for {self.isa}"
         )
-        self._gemm = gemm(self.isa, fp4, self.bf16_inputs)
+        self.gemm = gemm(self.isa, fp4, self.bf16_inputs)
         self.register_buffer("offsets", self._pad(torch.zeros(shape[0]) if bias is None else bias.float()))
 
     def _pad(self, rows: Tensor) -> Tensor:
@@ -41,15 +42,18 @@ class CpuLinear(PackedLinear):
     def _from_strips(self, strips: Tensor) -> Tensor:
         return strips.transpose(1, 2).reshape(self.padded_rows, -1)[: self.out_features].contiguous()
 
+    def arguments(self, x: Any, out: Any, rows: Any) -> list[Any]:
+        """Of `gemm`, given the addresses of `x` and `out`."""
+        weights = [tensor.data_ptr() for tensor in (self.words, self.scales, self.row_scale, self.offsets)]
+        return [x, *weights, out, rows, self.padded_rows // LANES, self.in_features // BLOCK]
+
     def multiply(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:  # the kernel would read past the end
             raise ValueError(f"expected {self.in_features} input features, got {x.shape[-1]}")
         x = x.to(torch.bfloat16 if self.bf16_inputs else torch.float32).contiguous()
         out = torch.empty(*x.shape[:-1], self.padded_rows, dtype=torch.float32)
         if rows := x.numel() // self.in_features:
-            weights = self.words, self.scales, self.row_scale, self.offsets
-            addresses = [tensor.data_ptr() for tensor in (x, *weights, out)]
-            self._gemm(*addresses, rows, self.padded_rows // LANES, self.in_features // BLOCK)
+            self.gemm(*self.arguments(x.data_ptr(), out.data_ptr(), rows))
         return out if self.padded_rows == self.out_features else out[..., : self.out_features].contiguous()
 
 
