@@ -42,8 +42,9 @@ class _Attention(Builder):
     def head_of(self, name: str, stride: Any, token: Any, head: Any) -> Any:
         return self.at(self.pointer(name), self.index(token, stride, self.mul(head, I64(self.dim))), F32)
 
-    def key_row(self, name: str, index: Any) -> Any:
-        slot = self.tree("slots", self.read(self.keys, index, I64))
+    def key_row(self, name: str, index: Any, ahead: int = 0) -> Any:
+        key = self.read(self.keys, index, I64)
+        slot = self.tree("slots", self.least(self.add(key, I64(ahead)), self.last) if ahead else key)
         return self.head_of(name, self.arguments[f"{name}_stride"], slot, self.kv_head)
 
     def lane(self, lane: Any) -> tuple[Any, Any]:
@@ -63,11 +64,11 @@ class _Attention(Builder):
                 self.write(self.fmul(self.read(source, d, F32), self.real("scale")), self.query, at)
                 self.write(F32(0.0), self.total, at)
 
-        first, last = (self.sext(self.read(self.tokens, I64(lane), I32), I64) for lane in (0, LANES - 1))
+        first, self.last = (self.sext(self.read(self.tokens, I64(lane), I32), I64) for lane in (0, LANES - 1))
         key, top, weight = self.variable(I64(0)), self.variable(FLOATS(-1e30)), self.variable(FLOATS(0.0))
 
         def keys_left() -> Any:
-            return self.icmp_signed("<=", self.load(key, typ=I64), last)
+            return self.icmp_signed("<=", self.load(key, typ=I64), self.last)
 
         with self.repeat(keys_left):
             count = self.variable(I64(0))
@@ -96,7 +97,11 @@ class _Attention(Builder):
     def score(self, count: Any) -> None:
         with self.loop(I64(0), count, self.width) as start:
             places = [self.add(start, I64(offset)) for offset in range(self.width)]
-            rows = [self.key_row("k", self.least(place, self.sub(count, I64(1)))) for place in places]
+            indices = [self.least(place, self.sub(count, I64(1))) for place in places]
+            rows = [self.key_row("k", index) for index in indices]
+            for index in indices:  # the hardware does not foresee rows that lie scattered over the slots
+                self.prefetch(self.key_row("k", index, ahead=2 * self.width), 4 * self.dim)
+                self.prefetch(self.key_row("v", index), 4 * self.dim)
             sums = [self.variable(FLOATS(0.0)) for _ in places]
             with self.loop(I64(0), I64(self.dim)) as d:
                 query = self.read(self.query, d, FLOATS)

@@ -68,7 +68,12 @@ class _Gemm(Builder):
 
             def stored(offset: int, block: Any) -> list[Callable[[], Any]]:
                 decode = self.decode_fp4 if self.fp4 else self.decode_bf16
-                return decode(self.index(self.add(strip, I64(offset)), self.blocks, block))
+                place = self.index(self.add(strip, I64(offset)), self.blocks, block)
+                if self.fp4:  # a strip is too short for the hardware to find, so ask for the next panel's
+                    ahead = self.index(self.blocks, self.width, place)
+                    self.prefetch(self.at(self.pointer("words"), self.mul(ahead, I64(2)), INTS), 128)
+                    self.prefetch(self.at(self.pointer("scales"), ahead, BYTES), 16)
+                return decode(place)
 
             def slot(offset: int, block: Any, step: int) -> Any:
                 return self.index(self.index(self.sub(block, start), self.steps, step), self.width, offset)

@@ -94,6 +94,11 @@ class Builder(ir.IRBuilder):
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         return self.intrinsic("llvm.fmuladd.v16f32", FLOATS, a, b, c)
 
+    def prefetch(self, address: Any, size: int) -> None:
+        """Asks for `size` bytes to be in the L2 cache soon. No address is too wrong for that."""
+        for line in range(0, size, 64):
+            self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.at(address, I64(line), I8), I32(0), I32(2), I32(1))
+
     def stack(self, kind: Any, count: int = 1) -> Any:
         """Room for `count` values on the stack. LLVM keeps single ones in registers."""
         with self.goto_block(self.function.entry_basic_block):
