@@ -1,4 +1,4 @@
-"""`python -m benchmarks.chat [LLAMA_SERVER GGUF]`: generation beside transformers, and beside llama.cpp's server.
+"""`python -m benchmarks.chat [GGUF LLAMA_SERVER...]`: generation beside transformers, and llama.cpp's server.
 
 Every reply has 64 tokens: the model's end token is swapped for one that it never says. No two prompts begin alike.
 Servers are timed over HTTP. `transformers serve` has no `n`, so its best-of-8 is `generate` in this process.
@@ -8,9 +8,9 @@ import functools
 import itertools
 import json
 import shutil
-import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,13 @@ from modeling.source import open_source
 
 SHORT, LONG, REPLY, SAMPLES, TOP_K = 64, 1024, 64, 8, 40
 ONE, EIGHT, BEST = "one stream", "eight streams", "best-of-8"
-DTYPES = "float32", "bfloat16"
+DTYPES, PATIENCE_S = ("float32", "bfloat16"), 12
+
+
+def timed(work: Callable[[], object]) -> float:
+    """The median of up to five rounds, after one to warm up. A slow rival gets fewer."""
+    first = seconds(work)
+    return first if first > 2 * PATIENCE_S else medians({0: work}, max(1, min(5, int(PATIENCE_S / first))), warmup=0)[0]
 
 
 class Prompts:
@@ -66,10 +72,8 @@ class Client:
         assert {choice["finish_reason"] for choice in reply["choices"]} == {"length"}
 
     def measure(self, samples_key: str | None = None) -> dict[str, float]:
-        times = medians({ONE: self.stream}, 5) | medians(
-            {EIGHT: self.streams}, 3 if samples_key else 1, bool(samples_key)
-        )
-        return times | (medians({BEST: functools.partial(self.best, samples_key)}, 3) if samples_key else {})
+        times = {ONE: timed(self.stream), EIGHT: timed(self.streams)}
+        return times | ({BEST: timed(functools.partial(self.best, samples_key))} if samples_key else {})
 
 
 @torch.inference_mode()
@@ -77,7 +81,7 @@ def generate(model: Any, prompts: Prompts, prefill_once: bool) -> None:
     tokens, cache = torch.tensor([prompts.tokens(prompts.new(LONG))]), None
     if prefill_once:
         (cache := model(tokens[:, :-1], logits_to_keep=1).past_key_values).batch_repeat_interleave(SAMPLES)
-    options = {"max_new_tokens": REPLY, "do_sample": True, "top_k": TOP_K, "past_key_values": cache}
+    options = {"max_new_tokens": REPLY, "do_sample": True, "top_k": TOP_K, "cache": cache}
     model.generate(tokens := tokens.repeat(SAMPLES, 1), attention_mask=torch.ones_like(tokens), **options)
 
 
@@ -105,14 +109,12 @@ def transformers_at_its_fastest(folder: Path, prompts: Prompts) -> dict[str, flo
             found.append(report(name, Client(url, prompts, model=str(folder)).measure()))
     for dtype, once in itertools.product(DTYPES, (True, False)):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        taken = statistics.median(
-            seconds(functools.partial(generate, model, prompts, once)) for _ in range(1 + 2 * once)
-        )
+        taken = timed(functools.partial(generate, model, prompts, once))
         found.append(report(f"generate {dtype}{', its prompt computed once' * once}", {BEST: taken}))
     return {case: min(times[case] for times in found if case in times) for case in (ONE, EIGHT, BEST)}
 
 
-def main(llama_server: str | None = None, gguf: str = "") -> None:
+def main(gguf: str = "", *llama_servers: str) -> None:
     machine.claim()
     with tempfile.TemporaryDirectory() as scratch:
         prompts, ours = Prompts(folder := endless(Path(scratch) / "model")), {}
@@ -120,10 +122,10 @@ def main(llama_server: str | None = None, gguf: str = "") -> None:
             with servers.seatrial(str(folder), "kind=chat", f"precision={precision}", "quant.method=nearest") as url:
                 ours[precision] = report(precision, Client(url, prompts, model="bench").measure("best_of"))
         peers = {}
-        if llama_server:
-            options = "--parallel", str(SAMPLES), "--ctx-size", "4096", "--kv-unified", "--cache-ram", "0"
-            with servers.peer(llama_server, "--model", gguf, "--threads", str(machine.cores()), *options) as url:
-                peers["llama.cpp"] = report("llama.cpp", Client(url, prompts, ignore_eos=True).measure("n"))
+        for server in llama_servers:
+            options = "--parallel", str(SAMPLES), "--ctx-size", "10240", "--no-kv-unified", "--cache-ram", "0"
+            with servers.peer(server, "--model", gguf, "--threads", str(machine.cores()), *options) as url:
+                peers[server] = report(server, Client(url, prompts, ignore_eos=True).measure("n"))
         peers |= {"transformers": transformers_at_its_fastest(folder, prompts), "BF16": ours["bf16"]}
     for name, times in peers.items():
         print(f"FP4 against {name}: {', '.join(f'{case} {times[case] / t:.2f}x' for case, t in ours['fp4'].items())}")

@@ -1,6 +1,7 @@
 """`python -m benchmarks.rl`: an update under `rl-prefix` beside `rl-baseline`, and the whole step with its sampling.
 
 Both learn from the same sampled group. The baseline is timed as one pass and in waves, and its faster time counts.
+Each rival makes its rounds in a row, as in training: taking turns, each would pay to fault in what the other freed.
 """
 
 import functools
@@ -48,7 +49,8 @@ def main() -> None:
             sizes = (
                 (waves, ONE_PASS) if waves < group * (prompt + reply) < 4 * waves else (waves,)
             )  # or memory runs out
-            times = medians(rivals | {size: functools.partial(update, baseline, batch, size) for size in sizes}, rounds)
+            rivals |= {size: functools.partial(update, baseline, batch, size) for size in sizes}
+            times = {name: medians({name: work}, rounds)[name] for name, work in rivals.items()}
             sampling, ours, theirs = times.pop("sampling"), times.pop("prefix"), min(times.values())
             print(
                 f"{prompt}/{reply}/{group}: the update takes {ours:.2f} s against {theirs:.2f}: {theirs / ours:.2f}x. "

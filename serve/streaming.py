@@ -1,9 +1,16 @@
 """Steps a generating model for as long as it has requests, and hands each request its pieces."""
 
 import asyncio
+import math
+import time
+import weakref
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+PIECE_S = (
+    0.04  # tokens that come faster than this travel together: a piece's way to the client costs over a millisecond
+)
 
 
 class Streamer:
@@ -11,6 +18,7 @@ class Streamer:
         self._model, self._thread = model, thread
         self._queues: dict[Any, asyncio.Queue[Any]] = {}  # by generation
         self._joining: list[Any] = []
+        self._told = weakref.WeakKeyDictionary[Any, float]()  # when each generation last gave a piece
         self._work = asyncio.Event()
         self.task = asyncio.create_task(self._serve())
 
@@ -44,8 +52,13 @@ class Streamer:
                     self._queues[generation].put_nowait(piece)
 
     def _step(self) -> list[tuple[Any, Any]]:
-        found = [(g, g.error or self._news(g)) for g in self._model.engine.step() if not g.cancelled]
-        return [(generation, piece) for generation, piece in found if piece != {"choices": []}]
+        advanced, now = self._model.engine.step(), time.monotonic()
+        due = [
+            g for g in advanced if not g.cancelled and (not g.running or now - self._told.get(g, -math.inf) >= PIECE_S)
+        ]
+        found = [(g, piece) for g in due if (piece := g.error or self._news(g)) != {"choices": []}]
+        self._told.update((generation, now) for generation, _ in found)
+        return found
 
     def _news(self, generation: Any) -> Any:
         try:

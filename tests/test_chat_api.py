@@ -26,7 +26,8 @@ MESSAGES = [{"role": "user", "content": tiny.TICKETS[0]["state"]}]
 
 
 @pytest.fixture
-def chat(chatty):
+def chat(chatty, monkeypatch):
+    monkeypatch.setattr("serve.streaming.PIECE_S", 0)
     with Gateway(chatty / "model").serving() as gateway:
         gateway.id = gateway.add("bot", "chat.keep_text=true")
         gateway.client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0)
@@ -49,6 +50,12 @@ def test_a_reply_is_the_same_whole_and_streamed(chat):
     assert (chunks[0].choices[0].delta.role, last.usage, len(chunks) > 5) == ("assistant", whole.usage, True)
     again = chat.ask(messages=[*MESSAGES, choice.message, *MESSAGES], max_completion_tokens=3)
     assert (again.usage.completion_tokens, again.choices[0].finish_reason) == (3, "length")
+
+
+def test_tokens_that_come_quickly_share_a_chunk_but_the_first_waits_for_none(chat, monkeypatch):
+    monkeypatch.setattr("serve.streaming.PIECE_S", 600)
+    first, rest = (chunk.choices[0].delta.content for chunk in chat.ask(stream=True))
+    assert (first, first + rest) == tuple(chat.ask(max_tokens=n).choices[0].message.content for n in (1, 200))
 
 
 def test_a_seed_gives_the_same_samples_streamed_or_not(chat):
