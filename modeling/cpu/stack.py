@@ -65,7 +65,7 @@ class Stack:
         )
         return self._decoder.norm(x)
 
-    def _rows(self, builder: type[kernels.Rows], *arguments: Argument) -> None:
+    def _rows(self, builder: type, *arguments: Argument) -> None:
         self._calls.append((kernels.compiled(builder), Given("row_threads"), arguments))
 
     def _norm(self, norm: Any, x: Given, out: Given, rows: Given = ROWS) -> None:
