@@ -56,6 +56,14 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     check_table(read(saved(tmp_path, content)))
 
 
+@pytest.mark.parametrize("separator", ",\t|")
+def test_a_text_that_begins_with_a_quotation_keeps_its_quotes(tmp_path, separator):
+    content = 'text,label\n"Hello" she said,"a ""b"""\n"One" or "two",c\n'.replace(",", separator)
+    rows = read(saved(tmp_path, content))
+    assert [row["input"]["state"] for row in rows] == ['"Hello" she said', '"One" or "two"']
+    assert [row["targets"]["label"] for row in rows] == [{'a "b"': 1}, {"c": 1}]
+
+
 def test_a_table_reads_the_same_from_json_lines_parquet_and_a_url(tmp_path):
     records = [{"text": text, "label": label} for text, label in zip(TEXTS, LABELS, strict=True)]
     check_table(read(tiny.write_rows(tmp_path / "data.jsonl", records)))

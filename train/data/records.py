@@ -21,6 +21,7 @@ from conf.errors import InputError
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20  # rows; titles and notes may stand above it
 MAX_LINE = 1 << 22  # characters
+OPEN_QUOTE = 'a quote is left open: put the whole text in quotes, and write each " in it as ""'
 
 
 @dataclass(frozen=True)
@@ -119,8 +120,10 @@ def _table(file: DataFile, text: TextIO, columns: Collection[str]) -> Iterator[R
     separator, above = _find_header(file, text, columns)
     lines, raw = itertools.tee(_lines(file, text))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    cell = rf'(?: *"(?:[^"]++|"")*+" *|(?! *")[^{separator}\r\n]*+)'
+    quoted, bare = r' *"((?:[^"]++|"")*+)" *', rf"([^{separator}\r\n]*+)"
+    cell = rf'(?:{quoted}|(?! *"){bare})'
     closed = re.compile(rf"{cell}(?:[{separator}]{cell})*+[\r\n]*")
+    as_typed = re.compile(rf"(?:{quoted}|{bare})(?:[{separator}]|[\r\n]*\Z)")
     try:
         header = [column_key(cell) for cell in next(itertools.islice(reader, above, None), [])]
         if twice := [key for key in columns if header.count(key) > 1]:
@@ -128,10 +131,14 @@ def _table(file: DataFile, text: TextIO, columns: Collection[str]) -> Iterator[R
         line = reader.line_num + 1
         raw = itertools.islice(raw, reader.line_num, None)
         for cells in reader:
+            spanned = list(itertools.islice(raw, reader.line_num + 1 - line))
+            if not closed.fullmatch("".join(spanned)):
+                if spanned[1:]:  # the rows after it have become its text
+                    raise Record(file.name, line, {}).error(OPEN_QUOTE)
+                # `csv` drops the quotes of a text such as: "Hello" she said
+                cells = [inside.replace('""', '"') or typed for inside, typed in as_typed.findall(spanned[0])]
             record = Record(file.name, line, {key: cell for key, cell in itertools.zip_longest(header, cells) if key})
-            spanned, line = list(itertools.islice(raw, reader.line_num + 1 - line)), reader.line_num + 1
-            if spanned[1:] and not closed.fullmatch("".join(spanned)):  # or the rows after it would become its text
-                raise record.error('a quote is left open: put the whole text in quotes, and write each " in it as ""')
+            line = reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise record.error(f"it has more cells than the header: quote text that holds '{separator}'")
             if any(cell.strip() for cell in cells) and [column_key(cell) for cell in cells] != header:
