@@ -13,11 +13,11 @@ install: .venv/installed
 run: install
 	$(BIN)/seatrial run
 
-test: install
-	$(BIN)/pytest -m 'not drill'
+test: quick
+	$(BIN)/pytest -m 'slow and not drill'
 
 quick: install
-	$(BIN)/pytest -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 drills: install
 	$(BIN)/pytest -m drill

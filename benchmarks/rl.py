@@ -1,7 +1,8 @@
 """`python -m benchmarks.rl`: an update under `rl-prefix` beside `rl-baseline`, and the whole step with its sampling.
 
 Both learn from the same sampled group. The baseline is timed as one pass and in waves, and its faster time counts.
-Each rival makes its rounds in a row, as in training: taking turns, each would pay to fault in what the other freed.
+Each rival makes its rounds in a row, as in training, after as many to warm up: the heap takes three to stop growing.
+With a group of one they need the same little memory, and so they can take turns, which evens out the machine's drift.
 """
 
 import functools
@@ -15,7 +16,7 @@ from modeling.chat.request import ChatRequest
 from modeling.samples import PROSE
 from train.loop import Loop
 
-SHAPES = {(256, 16, 8): 3, (256, 8, 32): 1, (4, 16, 1): 15}  # prompt, reply and group: the rounds
+SHAPES = {(256, 16, 8): 3, (256, 8, 32): 1, (4, 16, 1): 25}  # prompt, reply and group: the rounds
 ONE_PASS = 1 << 30
 
 
@@ -46,11 +47,12 @@ def main() -> None:
             batch, (prompt, reply, group) = sample(prefix, *shape), shape
             rivals: dict[Any, Any] = {"sampling": functools.partial(sample, prefix, *shape)}
             rivals["prefix"] = functools.partial(update, prefix, batch, waves)
-            sizes = (
-                (waves, ONE_PASS) if waves < group * (prompt + reply) < 4 * waves else (waves,)
-            )  # or memory runs out
+            tries_one_pass = waves < group * (prompt + reply) < 4 * waves  # beyond that, memory runs out
+            sizes = (waves, ONE_PASS) if tries_one_pass else (waves,)
             rivals |= {size: functools.partial(update, baseline, batch, size) for size in sizes}
-            times = {name: medians({name: work}, rounds)[name] for name, work in rivals.items()}
+            times: dict[Any, float] = {}
+            for together in [rivals] if group == 1 else ({name: work} for name, work in rivals.items()):
+                times |= medians(together, rounds, warmup=min(3, rounds))
             sampling, ours, theirs = times.pop("sampling"), times.pop("prefix"), min(times.values())
             print(
                 f"{prompt}/{reply}/{group}: the update takes {ours:.2f} s against {theirs:.2f}: {theirs / ours:.2f}x. "
