@@ -80,7 +80,8 @@ def test_the_stack_gives_the_bits_of_its_layers(tmp_path, monkeypatch, family, o
             pool = jit.launcher.__wrapped__()
         monkeypatch.setattr("quant.cpu.program.launcher", lambda: pool)
     source = open_source(save_with_gains(tmp_path, family, hidden_size=80))  # its products are padded
-    stacked, layered = (load_network(source, CPU, EngineSettings(prefix_cache_mb=mb)).backbone for mb in (1, 0))
+    stacked, layered = (load_network(source, CPU, EngineSettings(prefix_cache_mb=1)).backbone for _ in range(2))
+    layered._stacks[layered.cache] = None  # both have a cache, since other fresh tokens would round attention otherwise
     with torch.no_grad():
         for paths in (bushy_paths(2), [(*path, 5) for path in bushy_paths(2)]):
             assert torch.equal(stacked(paths).states, layered(paths).states)
