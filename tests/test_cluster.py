@@ -13,7 +13,7 @@ from apps import cluster
 from tests import servers
 from tests.command import BRIEF_CHECK, Seatrial
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.drill]
 # `ray start` only joins a second node to a cluster whose address is not loopback.
 NODES = """
 import os, pathlib, sys, time
