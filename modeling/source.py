@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 
 import conf
 from conf.errors import InputError
+from conf.schema import ModelSettings
 from modeling.confinement import check_path, check_references
 from modeling.manifest import Manifest, read_manifest, sha256
 
@@ -20,6 +21,8 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS, PIPELINE_INDEX = "adapter_config.json", "adapte
 BASE = "base"  # the folder for the weights, inside one that keeps its adapter apart from them
 SHIPPED, BASES = "seatrial:", Path(conf.__file__).parent / "bases"  # shapes without weights
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# The default base, at the commit that its settings were tuned on. Once cached, a commit needs no network.
+_PINNED = {ModelSettings.base: "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
 _WANTED = ["*.json", "*.jsonl", "*.jinja", "*.txt", "*.model", "*.safetensors"]  # never code or pickles
 _TOKENIZER = "tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"
 _UNWANTED = ["*/*", "consolidated*"]
@@ -97,7 +100,7 @@ def _open(name: str, revision: str | None, allowed: Sequence[str] | None) -> Sou
     # A stranger has no working folder here, so what looks like a hub name is one.
     on_disk = allowed is None and (folder.exists() or ("/" in name and folder.parent.is_dir()))
     if HUB_NAME.fullmatch(name) and not on_disk:
-        folder = _download(name, revision)
+        folder = _download(name, revision or _PINNED.get(name))
         commit = folder.name
     else:
         name = str(folder)
