@@ -48,7 +48,7 @@ def probe(settings: Settings) -> Result:
 
     def row(phase: str, step: dict[str, Any]) -> list[Any]:
         sums = ", ".join(f"{key.rpartition('_')[2]} {value:.4g}" for key, value in step.items() if "abs_sum" in key)
-        memory = " / ".join(str(mebibytes(value)) for key, value in step.items() if key.startswith("peak_"))
+        memory = " / ".join(str(mebibytes(value)) for key, value in step.items() if key.endswith("_bytes"))
         return [phase, step["global_step"], step["tokens"], step["loss"], sums, step["seconds"], memory]
 
     steps = [row(name, step) for name, phase in report.get("phases", {}).items() for step in phase["steps"]]
