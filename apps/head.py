@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -52,6 +53,14 @@ def _stand_in_home(folder: Path) -> Path:
     return folder
 
 
+def _plain_python(link: Path) -> str:
+    """Ray puts this path into a shell command unquoted, so one with a space goes through a link to its environment."""
+    if shlex.quote(sys.executable) == sys.executable:
+        return sys.executable
+    link.symlink_to(environment := Path(sys.executable).parents[1])
+    return str(link / Path(sys.executable).relative_to(environment))
+
+
 def _end_with_input() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
@@ -62,6 +71,7 @@ def main(state_file: Path, leash: bool) -> None:
     scratch = tempfile.mkdtemp(prefix="seatrial-", dir="/tmp")
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ |= {MARK: scratch, "HOME": str(_stand_in_home(Path(scratch) / "home"))}
+    sys.executable = _plain_python(Path(scratch) / "python")
     if leash:
         threading.Thread(target=_end_with_input, daemon=True).start()
 

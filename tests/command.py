@@ -24,14 +24,15 @@ LOOSE_GATE = "quant.min_agreement=0", "quant.max_kl=10", "quant.calibration_toke
 
 
 class Seatrial:
-    def __init__(self, folder, **environment):
+    def __init__(self, folder, program=(BIN / "seatrial",), **environment):
+        self.program = program
         self.folder, self.home, self.port = folder, folder / "home", servers.free_port()
         self.environment = os.environ | {"SEATRIAL_HOME": str(self.home)} | environment
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=300)
 
     def start(self, *arguments):
-        command = [BIN / "seatrial", *map(str, arguments), "--json"]
+        command = [*self.program, *map(str, arguments), "--json"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
         return subprocess.Popen(command, cwd=self.folder, env=self.environment, preexec_fn=interruptible, **pipes)

@@ -24,7 +24,9 @@ def add_the_users_own_files(folder):
 def service(tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("a user's folder")
     add_the_users_own_files(folder)
-    with Seatrial(folder).up(*BRIEF_CHECK, "watch.period_s=null", f"serve.allowed_folders=[{base}]") as running:
+    (environment := folder / "my env").symlink_to(BIN.parent)
+    seatrial = Seatrial(folder, program=(environment / "bin/python", BIN / "seatrial"))
+    with seatrial.up(*BRIEF_CHECK, "watch.period_s=null", f"serve.allowed_folders=[{base}]") as running:
         yield running
 
 
