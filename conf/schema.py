@@ -163,7 +163,7 @@ class ServeSettings:
 
 @dataclass
 class StressSettings:
-    rate: float | None = setting(None, "Scheduled requests a second. Unset: 4 / `chat.best_of`.", 0.01, 10_000)
+    rate: float | None = setting(None, "Requests a second. Unset: 4, or for chat 2 / `chat.best_of`.", 0.01, 10_000)
     requests: int = setting(60, "Requests measured in the first round.", 1, 100_000)
     warmup: int = setting(5, "Requests sent first and not measured.", 0, 10_000)
     max_requests: int = setting(600, "An inconclusive check gathers more, up to this many.", 1, 100_000)

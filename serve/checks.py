@@ -18,6 +18,7 @@ from serve.routing import incumbents
 SWEEP_ROUND_S = 5  # at least: a shorter burst fits in the queue at any rate
 SWEEP_ROUNDS, SWEEP_PRECISION = 12, 1.15
 DEFAULT_RATE, MAX_RATE = 4.0, 10_000
+KIND_RATES = {"chat": 2.0}  # a reply takes a pass for each token, and four a second can fill two cores
 
 
 class Checks:
@@ -25,7 +26,7 @@ class Checks:
         self._stores, self._registry, self._url = stores, stores.registry(), url
 
     def run(self, submission: Submission, settings: Settings, origin: str) -> Verdict:
-        rate = _rate(settings)
+        rate = _rate(submission, settings)
         with lease(self._registry.engine, "stress"):  # two at once would measure each other
             samples = self._gather(submission, replace(settings.stress, rate=rate), settings.slo)
         return self.record(submission, samples, settings.slo, origin, rate=rate)
@@ -44,10 +45,11 @@ class Checks:
 
     def sweep(self, submission: Submission, settings: Settings) -> dict[str, Any]:
         """Doubles or halves the rate until it has one that passes and one that does not, then bisects."""
-        rate, held, broke = _rate(settings), 0.0, float(MAX_RATE)
+        rate = first_rate = _rate(submission, settings)
+        held, broke = 0.0, float(MAX_RATE)
         rounds: list[dict[str, Any]] = []
         with lease(self._registry.engine, "stress"):
-            while len(rounds) < SWEEP_ROUNDS and broke > SWEEP_PRECISION * held and rate >= _rate(settings) / 4:
+            while len(rounds) < SWEEP_ROUNDS and broke > SWEEP_PRECISION * held and rate >= first_rate / 4:
                 load = replace(
                     settings.stress,
                     rate=rate,
@@ -79,8 +81,8 @@ class Checks:
         return samples
 
 
-def _rate(settings: Settings) -> float:
-    return settings.stress.rate or DEFAULT_RATE / settings.chat.best_of
+def _rate(submission: Submission, settings: Settings) -> float:
+    return settings.stress.rate or KIND_RATES.get(str(submission.kind), DEFAULT_RATE) / settings.chat.best_of
 
 
 def _assess(id: str, samples: Sequence[Sample], slo: SloSettings) -> tuple[Verdict, dict[str, Any]]:
