@@ -1,6 +1,7 @@
 """`python -m benchmarks.soak URL`: ten minutes of Locust on one deployed name of each kind, on a service of your own.
 
 Meanwhile each name in turn gets a new submission of its model, which takes a share of the traffic and is torn down.
+On a machine with fewer cores than models, deploy those names with `engine.threads=1`, as the new submissions are.
 """
 
 import itertools
@@ -20,6 +21,7 @@ from load_tests.runner import LOCUSTFILE
 SECONDS, STAY_S = 600, 20
 RATES = {"decision": 1.0, "chat": 0.5, "image": 1.0}
 GUEST = {"stress.rate": 1, "stress.requests": 20, "slo.p95_ms": None, "rollout.steps": 1, "rollout.step_s": 5}
+GUEST |= {"engine.threads": 1}
 
 
 def visit(http: httpx.Client, host: dict[str, Any]) -> None:
@@ -49,8 +51,8 @@ def main(url: str) -> None:
         for kind in itertools.takewhile(lambda _: any(load.poll() is None for load in loads), itertools.cycle(RATES)):
             visit(http, hosts[kind])
         for kind in RATES:
-            samples = read_samples(Path(scratch, kind))
-            print(f"{kind}, from {len({sample.model for sample in samples})} submissions: {summarise(samples)}")
+            report = summarise(samples := read_samples(Path(scratch, kind)))
+            print(f"{kind}, from {len({sample.model for sample in samples})} submissions: {report} {report.errors}")
 
 
 if __name__ == "__main__":
