@@ -18,6 +18,7 @@ class Traffic:
     vary: Callable[[Body, int], Body]  # so that a repeated sample is not answered from the prefix cache
     fault: Callable[[Body, Any], str | None]  # what is wrong with a reply
     streams: bool = False  # its reply is then the list of its events
+    rate: float = 4.0  # requests a second in a check, by default; more than this can fill two cores
 
 
 def _new_state(body: Body, nonce: int) -> Body:
@@ -79,7 +80,7 @@ def _chat_fault(body: Body, events: Any) -> str | None:
 
 
 TRAFFIC = {
-    "chat": Traffic("/v1/chat/completions", _new_conversation, _chat_fault, streams=True),
+    "chat": Traffic("/v1/chat/completions", _new_conversation, _chat_fault, streams=True, rate=2.0),
     "decision": Traffic("/v1/systemone", _new_state, _decision_fault),
     "image": Traffic("/v1/images/generations", lambda body, nonce: body | {"seed": nonce}, _picture_fault),
 }

@@ -9,6 +9,7 @@ from typing import Any
 from conf.schema import Settings, SloSettings, StressSettings
 from load_tests.report import Sample, summarise, write_samples
 from load_tests.runner import Target, run_locust
+from load_tests.traffic import TRAFFIC
 from registry.lease import lease
 from registry.stores import Stores
 from registry.submission import Status, Submission
@@ -17,8 +18,7 @@ from serve.routing import incumbents
 
 SWEEP_ROUND_S = 5  # at least: a shorter burst fits in the queue at any rate
 SWEEP_ROUNDS, SWEEP_PRECISION = 12, 1.15
-DEFAULT_RATE, MAX_RATE = 4.0, 10_000
-KIND_RATES = {"chat": 2.0}  # a reply takes a pass for each token, and four a second can fill two cores
+MAX_RATE = 10_000
 
 
 class Checks:
@@ -82,7 +82,7 @@ class Checks:
 
 
 def _rate(submission: Submission, settings: Settings) -> float:
-    return settings.stress.rate or KIND_RATES.get(str(submission.kind), DEFAULT_RATE) / settings.chat.best_of
+    return settings.stress.rate or TRAFFIC[str(submission.kind)].rate / settings.chat.best_of
 
 
 def _assess(id: str, samples: Sequence[Sample], slo: SloSettings) -> tuple[Verdict, dict[str, Any]]:
