@@ -11,10 +11,10 @@ from apps.models import reports_folder
 from apps.result import Result, quality_table, table
 from conf.schema import Settings
 from modeling import machine
+from modeling.backends.select import default_backend
 from modeling.image.kind import ImageKind
 from modeling.image.report import compare_methods
 from modeling.kinds import kind_of, load_model
-from modeling.network import default_device
 from modeling.samples import read_samples
 from modeling.source import Source, open_source
 from train import evaluate as evaluator
@@ -32,7 +32,7 @@ def _decisions(source: Source, settings: Settings, folder: Path) -> Found:
 
 
 def _pictures(source: Source, settings: Settings, folder: Path) -> Found:
-    model = ImageKind().load(source, settings.engine, default_device())
+    model = ImageKind().load(source, settings.engine, default_backend())
     prompts = sorted({body["prompt"] for body in read_samples(source.folder, "image").validation})
     report, pictures = compare_methods(model, prompts)
     report["plot"] = str(plots.time_against_error(report["methods"], folder / "methods.png"))

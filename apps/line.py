@@ -16,6 +16,7 @@ from conf.errors import InputError
 from conf.schema import Settings
 from load_tests.traffic import TRAFFIC
 from modeling.chat.reward import check_reward
+from modeling.placement import NoRoomError
 from modeling.source import locate, open_source
 from quant.checkpoint import is_fp4
 from registry.stores import Stores
@@ -44,7 +45,7 @@ def run(settings: Settings) -> Result:
     with cluster.connected() as lasting:
         if lasting and not service.current():
             service.check_address(settings.serve)
-        trained = training.finish(folder)
+        trained = training.finish(folder, settings)
         fleet = service.join(stores, settings, supervised=lasting)
         model = RECIPES[settings.recipe].to_submit(trained.data["model"], settings)
         submissions = _submit(fleet, model, precisions, settings)
@@ -92,6 +93,8 @@ def _submit(
             held.enter_context(fleet.holding(id))
             fleet.registry.set_entry(pipeline.inputs_key(id), inputs)
         try:
+            for id in ids if ids[1:] else ():  # a conversion holds both precisions, so it may not fit beside a replica
+                pipeline.finish(fleet, id, is_command=True, deploy=False)
             return [pipeline.finish(fleet, id, is_command=True) for id in ids]
         except KeyboardInterrupt:
             for id in ids:
@@ -105,7 +108,12 @@ def _with_quality(fleet: Fleet, submissions: list[Submission], run: RunFolder) -
     stored = [s for s in submissions if s.status in (Status.DEPLOYED, Status.INACTIVE)]
     log.info("Scoring each precision.")
     folders = [functools.partial(fleet.artifacts.fetch, s.id, str(s.artifact_hash)) for s in stored]
-    for submission, figures in zip(stored, trainer.score(run, folders, submissions[0].settings.engine), strict=True):
+    try:
+        scores = trainer.score(run, folders, submissions[0].settings.engine, fleet.placer)
+    except NoRoomError as error:
+        log.warning(f"The precisions were not scored. {error}")
+        return submissions
+    for submission, figures in zip(stored, scores, strict=True):
         fleet.registry.update(submission.id, figures={"quality": figures})
     return [fleet.registry.get(submission.id) for submission in submissions]
 

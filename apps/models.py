@@ -12,6 +12,7 @@ from apps.result import Result, mebibytes, table
 from conf.errors import InputError
 from conf.home import home
 from conf.schema import Settings
+from load_tests.traffic import TRAFFIC
 from modeling import machine
 from modeling.bench import compare
 from modeling.export import Export, check_free
@@ -33,7 +34,8 @@ def _export(model: str, settings: Settings) -> Export:
     source = open_source(model, settings.model.revision)
     kind = kind_of(source, settings.kind, "decision")
     given = settings.data.train and Samples.split(evaluator.sample_inputs(source, kind, settings))
-    return Export(source, kind, given or read_samples(source.folder, kind))
+    samples, vary = given or read_samples(source.folder, kind), TRAFFIC[kind].vary if kind in TRAFFIC else None
+    return Export(source, kind, samples, vary=vary, activations=settings.engine.activations)
 
 
 def quantize(model: str, out: str, settings: Settings) -> Result:

@@ -1,5 +1,6 @@
 """`seatrial train` and `seatrial probe`."""
 
+import functools
 import logging
 from typing import Any
 
@@ -7,6 +8,8 @@ from apps import cluster
 from apps.result import Result, mebibytes, quality_table, table
 from conf.load import load
 from conf.schema import Settings
+from registry.stores import Stores
+from serve.control.placement import GpuPlacer
 from train import probe as prober
 from train import trainer
 from train.plan import prepare_run
@@ -26,11 +29,16 @@ def train(settings: Settings) -> Result:
     train_base(settings)
     run = prepare_run(settings)
     with cluster.connected():
-        return finish(run)
+        return finish(run, settings)
 
 
-def finish(run: RunFolder) -> Result:
-    result = trainer.train(run)
+def _placer(settings: Settings) -> GpuPlacer:
+    """It opens the registry only on a cluster with GPUs."""
+    return GpuPlacer(functools.cache(lambda: Stores.from_environment().registry()), settings.serve.start_timeout_s)
+
+
+def finish(run: RunFolder, settings: Settings) -> Result:
+    result = trainer.train(run, _placer(settings))
     metrics, model = result["metrics"], str(run / MODEL)
     data = {
         "run": run.location,
@@ -44,7 +52,7 @@ def finish(run: RunFolder) -> Result:
 
 def probe(settings: Settings) -> Result:
     train_base(settings)
-    report = prober.probe(settings, cluster.connected)
+    report = prober.probe(settings, cluster.connected, _placer(settings))
 
     def row(phase: str, step: dict[str, Any]) -> list[Any]:
         sums = ", ".join(f"{key.rpartition('_')[2]} {value:.4g}" for key, value in step.items() if "abs_sum" in key)

@@ -10,16 +10,17 @@ import torch
 from conf.schema import ModelSettings, QuantSettings
 from modeling import machine
 from modeling.agreement import Agreement
+from modeling.backends.select import default_backend
 from modeling.export import Export
 from modeling.kinds import uncached
-from modeling.network import default_device, load_network, load_tokenizer
+from modeling.network import load_network, load_tokenizer
 from modeling.samples import read_samples
 from modeling.source import Source, open_source
 
 
 @torch.no_grad()
 def next_tokens(source: Source, texts: list[str]) -> Any:
-    network, tokenizer = load_network(source, default_device(), uncached()), load_tokenizer(source)
+    network, tokenizer = load_network(source, default_backend(), uncached()), load_tokenizer(source)
     hidden = network.backbone([tuple(tokenizer.encode(text)) for text in texts])
     return (hidden.states.float().cpu() @ network.stock.get_output_embeddings().weight.float().cpu().T).softmax(-1)
 

@@ -13,11 +13,11 @@ from typing import Any
 from benchmarks.loops import opened
 from benchmarks.timing import medians, seconds
 from conf.load import load
-from modeling import machine
-from modeling.network import default_device
+from modeling.backends.select import default_backend
 from modeling.samples import PROSE
 from registry.store import Registry
 from registry.submission import Status
+from serve.control.placement import GpuPlacer
 from serve.hosting import Hosting
 from serve.replica import Host
 from serve.routing import Routes
@@ -49,7 +49,7 @@ def _answer(requests: int = 1, words: int = 20, options: int = 4) -> float:
         return {"state": " ".join(WORDS[index : index + words]), "questions": {"topic": question}}
 
     async def ask(model: Any, count: int) -> None:
-        host = Host(model, load(None).serve.batch_tokens, compute)
+        host = Host(model, model.backbone.backend.batch_tokens, compute)
         assert all("answers" in reply for reply in await asyncio.gather(*(host.infer(body(i)) for i in range(count))))  # type: ignore[operator]
 
     with opened("decision") as loop, ThreadPoolExecutor(1) as compute:
@@ -79,14 +79,14 @@ def stored_submissions(_: str, count: int) -> float:
 
         def read() -> None:
             Routes(deployed := registry.find([Status.DEPLOYED]), None)
-            Hosting(registry, home).release(deployed[0])
+            Hosting(registry, home, GpuPlacer(lambda: registry, 1)).release(deployed[0])
             [submission.to_json() for submission in registry.find()]
 
         return medians({0: read}, 5)[0]
 
 
 def _measured(case: Callable[[str, int], float], table: str, size: int) -> tuple[float, float]:
-    return case(table, size), max(machine.peak_memory(default_device()).values()) / 2**20
+    return case(table, size), max(default_backend().peak_memory().values()) / 2**20
 
 
 def main(table: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from conf.load import load
 from modeling import machine
-from modeling.network import default_device
+from modeling.backends.select import default_backend
 from train.loop import Loop
 from train.plan import Plan, prepare_run
 from train.run_folder import DATA, PLAN
@@ -18,4 +18,4 @@ def opened(recipe: str, *overrides: str) -> Iterator[Loop]:
     machine.claim()
     with tempfile.TemporaryDirectory() as out:
         run = prepare_run(load(recipe, [*overrides, f"out={out}"]))
-        yield Loop(run, Plan.from_json(run.read(PLAN)), Path(out) / DATA, default_device())
+        yield Loop(run, Plan.from_json(run.read(PLAN)), Path(out) / DATA, default_backend())

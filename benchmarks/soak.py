@@ -1,7 +1,7 @@
 """`python -m benchmarks.soak URL`: ten minutes of Locust on one deployed name of each kind, on a service of your own.
 
 Meanwhile each name in turn gets a new submission of its model, which takes a share of the traffic and is torn down.
-On a machine with fewer cores than models, deploy those names with `engine.threads=1`, as the new submissions are.
+`python -m benchmarks.soak URL 1` gives the new submissions `engine.threads=1`, for names that were deployed so.
 """
 
 import itertools
@@ -21,11 +21,10 @@ from load_tests.runner import LOCUSTFILE
 SECONDS, STAY_S = 600, 20
 RATES = {"decision": 1.0, "chat": 0.5, "image": 1.0}
 GUEST = {"stress.rate": 1, "stress.requests": 20, "slo.p95_ms": None, "rollout.steps": 1, "rollout.step_s": 5}
-GUEST |= {"engine.threads": 1}
 
 
-def visit(http: httpx.Client, host: dict[str, Any]) -> None:
-    body = {"model": host["model"], "name": host["name"], "kind": host["kind"], "settings": GUEST}
+def visit(http: httpx.Client, host: dict[str, Any], settings: dict[str, Any]) -> None:
+    body = {"model": host["model"], "name": host["name"], "kind": host["kind"], "settings": settings}
     route = http.post("/v1/submissions", json=body).raise_for_status().headers["Location"]
     while (guest := http.get(route).json())["status"] == "pending":
         time.sleep(1)
@@ -38,7 +37,8 @@ def visit(http: httpx.Client, host: dict[str, Any]) -> None:
     )
 
 
-def main(url: str) -> None:
+def main(url: str, threads: str = "") -> None:
+    settings = GUEST | ({"engine.threads": int(threads)} if threads else {})
     with httpx.Client(base_url=url, timeout=300) as http, tempfile.TemporaryDirectory() as scratch:
         hosts = {s["kind"]: s for s in http.get("/v1/submissions?status=deployed").json()["submissions"]}
         print(f"At the start: {servers.resident_mib(url):,.0f} MiB", flush=True)
@@ -49,7 +49,7 @@ def main(url: str) -> None:
             line = [*map(str, command), f"--samples={scratch}/{kind}"]
             loads.append(subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
         for kind in itertools.takewhile(lambda _: any(load.poll() is None for load in loads), itertools.cycle(RATES)):
-            visit(http, hosts[kind])
+            visit(http, hosts[kind], settings)
         for kind in RATES:
             report = summarise(samples := read_samples(Path(scratch, kind)))
             print(f"{kind}, from {len({sample.model for sample in samples})} submissions: {report} {report.errors}")

@@ -23,8 +23,8 @@ ROWS, PIECE = 3, 8
 
 class PlainLoop:
     def __init__(self, loop: Loop) -> None:
-        settings, self.device = loop.plan.settings.model, loop.device
-        dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
+        settings, self.device = loop.plan.settings.model, loop.backend.device
+        dtype = torch.float32 if loop.backend.training_precision == "fp32" else torch.bfloat16
         self.model = transformers.AutoModelForCausalLM.from_pretrained(loop.base.weights, dtype=dtype).to(self.device)
         config = peft.LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules="all-linear")
         trainable = [p for p in peft.get_peft_model(self.model, config).parameters() if p.requires_grad]

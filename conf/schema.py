@@ -38,7 +38,7 @@ class DataSettings:
 class TrainSettings:
     steps: int | None = setting(None, "Optimizer steps. Unset: as many as `train.epochs` takes.", 1)
     epochs: float | None = setting(None, "Passes over the rows. Unset: 2, or 1 over a recipe's sample.", 1e-3)
-    batch_size: int = setting(0, "Rows in a step, over all workers. 0: about 640 tokens, in 8 to 64 rows.", 0)
+    batch_size: int = setting(0, "Rows in a step, over all workers. 0: what suits the device.", 0)
     micro_batch_size: int | None = setting(None, "Most rows in one forward pass; gradients accumulate.", 1)
     lr: float = setting(1.5e-3, "Peak learning rate of the body: the adapter, or the blocks.", 0)
     head_lr: float = setting(1e-3, "Peak learning rate of the head, or of the fusion module.", 0)
@@ -51,7 +51,8 @@ class TrainSettings:
     label_smoothing: float = setting(0.05, "Share of a label spread over all options.", 0, 0.9)
     brier_weight: float = setting(0.5, "Weight of the Brier term beside the cross-entropy.", 0)
     seed: int = setting(0, "Seeds the split, the order of rows and the initial weights.", 0, 2**31)
-    workers: int = setting(1, "Training processes; each takes a GPU if the cluster has any.", 1)
+    workers: int = setting(1, "Training processes; each is on a GPU of its own if the cluster has any.", 1)
+    gpus: float | None = setting(None, "A worker's share of its GPU. Unset: by the memory that it needs.", 0.001, 1)
     strategy: str = setting("ddp", "`fsdp` shards the base over the workers.", of=("ddp", "fsdp"))
     schedule: str = setting("prefix", "`plain` computes every path apart.", of=("prefix", "plain"))
     rematerialize: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
@@ -96,8 +97,8 @@ class ChatSettings:
     max_tokens: int = setting(1024, "Default of a request, or less if there is no room for so many.", 1)
     max_input_tokens: int | None = setting(None, "Longest prompt. Unset: what the model and the cache hold.", 1)
     drop_old_messages: bool = setting(False, "Drop whole old messages from a history that is too long.")
-    cache_mb: int = setting(512, "Size of the cache that holds running and recent conversations.", 1)
-    prefill_tokens: int = setting(256, "Prompt tokens computed between two tokens of the running replies.", 1)
+    cache_mb: int | None = setting(None, "Cache of running and recent conversations. Unset: 512; on a GPU, more.", 1)
+    prefill_tokens: int | None = setting(None, "Prompt tokens between two decode steps. Unset: 256; GPU, 2,048.", 1)
     share_base: bool = setting(False, "Keep the adapter apart, and share replicas with others on the same base.")
     keep_text: bool = setting(False, "Store prompts and replies, so that preference votes can be exported.")
 
@@ -125,6 +126,9 @@ class QuantSettings:
     )
     calibration_tokens: int = setting(8192, "Most tokens of calibration data.", 16)
     keep_dense: list[str] = setting([], "Layers left in BF16: names, their prefixes or glob patterns.")
+    max_dense_share: float = setting(
+        0.25, "Most of the weights that stay in BF16 to pass the gate; 0 for none.", 0, 0.9
+    )
     min_agreement: float | None = setting(None, "Gate: least share of equal answers. Unset: 0.9; chat, 0.7.", 0, 1)
     max_kl: float | None = setting(None, "Gate: most mean KL from BF16, in nats. Unset: 0.1; chat, 0.3.", 0)
     min_psnr: float = setting(20.0, "Gate: least PSNR of FP4's pictures against BF16's, in dB.", 0)
@@ -133,14 +137,14 @@ class QuantSettings:
 @dataclass
 class EngineSettings:
     activations: str = setting(
-        "bf16", "`bf16` rounds the inputs of products where the hardware gains by it.", of=("bf16", "fp32")
+        "bf16", "The inputs of matmuls, where the hardware gains by it; `fp8` is for FP4.", of=("bf16", "fp32", "fp8")
     )
-    threads: int | None = setting(None, "CPU threads of a replica. Unset: the machine's cores.", 1)
-    prefix_cache_mb: int = setting(256, "Size of the cache of computed prefixes; 0 turns it off.", 0)
+    threads: int | None = setting(None, "CPU threads of a replica. Unset: its share of the cores, by who is busy.", 1)
+    prefix_cache_mb: int | None = setting(None, "Cache of prefixes; 0 for none. Unset: 256; on a GPU, more.", 0)
     option_cache: int = setting(8192, "Options whose vectors the `joint` head keeps.", 0)
-    fused_gemm: bool = setting(False, "GPU, unmeasured: the fused FP4 kernel for few rows.")
-    tree_kernel: bool = setting(False, "GPU, unmeasured: the Triton kernel for tree attention.")
-    cuda_graphs: bool = setting(False, "GPU, unmeasured: CUDA graphs, with that kernel and no prefix cache.")
+    fused_gemm: bool | None = setting(None, "GPU: the fused FP4 matmul. Unset: on, if it passes its check at load.")
+    tree_kernel: bool | None = setting(None, "GPU: the attention kernels and fused layers. Unset: likewise.")
+    cuda_graphs: bool | None = setting(None, "GPU: CUDA graphs over those fused layers. Unset: likewise.")
 
 
 @dataclass
@@ -150,10 +154,12 @@ class ServeSettings:
     default_model: str | None = setting(None, "What `jev-latest` means. Unset: the name deployed last.")
     allowed_folders: list[str] = setting([], "Where models submitted over HTTP may lie, besides `SEATRIAL_HOME/runs`.")
     replicas: str = setting("1", "Replicas of a submission: a number, or a range such as `1-4` to autoscale.")
-    gpus: float = setting(0.25, "GPUs for a replica, if the cluster has any.", 0, 1)
-    batch_tokens: int = setting(512, "Token budget of a batch. A longer request runs alone.", 1)
+    gpus: float | None = setting(None, "A replica's share of a GPU. Unset: by the memory that it needs.", 0, 1)
+    batch_tokens: int | None = setting(
+        None, "Tokens in a batch; a longer request runs alone. Unset: 512; GPU, 8,192.", 1
+    )
     queue: int = setting(32, "Unanswered requests for each replica, above which the answer is 429.", 1, 1024)
-    start_timeout_s: float = setting(600.0, "How long replicas may take to start.", 1)
+    start_timeout_s: float = setting(600.0, "How long replicas may take to start, or a cluster to add a GPU.", 1)
 
     @property
     def replica_range(self) -> tuple[int, int]:

@@ -11,7 +11,6 @@ from transformers import GenerationMixin, PreTrainedModel
 from conf.errors import InputError
 from conf.schema import ModelSettings
 from modeling.source import ADAPTER_WEIGHTS, Source
-from quant.cpu.linear import CpuLinear
 from quant.layers import blocks, linears
 
 
@@ -47,10 +46,10 @@ class Trainable:
 
 
 def _shorten(adapted: Any) -> Any:
-    """PEFT scales the update and adds it in two more passes over the output. One `addmm_` does all three."""
+    """PEFT copies the input to the adapter's type, and scales and adds the update in two passes. This needs none."""
     for layer in adapted.modules():
         plain = type(layer) is peft.tuners.lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
-        if plain and isinstance(layer.base_layer, CpuLinear):
+        if plain and isinstance(layer.base_layer, nn.Linear):
             layer.forward = _add_in_place.__get__(layer)
     return adapted
 
@@ -59,8 +58,9 @@ def _add_in_place(layer: Any, x: Tensor) -> Tensor:
     rows = x.flatten(0, -2)
     out = layer.base_layer(rows)
     for name, down in layer.lora_A.items():
-        low = down(layer.lora_dropout[name](rows)) * layer.scaling[name]
-        out.addmm_(low.float(), layer.lora_B[name].weight.T)
+        inputs = layer.lora_dropout[name](rows).to(out.dtype)
+        low = nn.functional.linear(inputs, down.weight.to(out.dtype)) * layer.scaling[name]
+        out.addmm_(low.to(out.dtype), layer.lora_B[name].weight.T.to(out.dtype))
     return out if x.dim() == 2 else out.unflatten(0, x.shape[:-1])
 
 

@@ -1,5 +1,6 @@
 """The fidelity of a model whose outputs are probabilities."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conf.schema import QuantSettings
-from modeling.kind import Fidelity
+from modeling.kind import Fidelity, standard_error
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,31 @@ class Agreement(Fidelity):
         kl = sum((torch.xlogy(p, p) - torch.xlogy(p, q.clamp(min=1e-30))).sum().item() for p, q in pairs)
         return cls(same.double().mean().item(), kl / len(same), len(same))
 
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        answers = sum(part.answers for part in parts)
+        same = round(sum(part.agreement * part.answers for part in parts))
+        return cls(same / answers, sum(part.kl * part.answers for part in parts) / answers, answers)
+
+    @classmethod
+    def margins(cls, parts: Sequence[Self], gate: QuantSettings) -> list[tuple[float, float]]:
+        whole, (least, most) = cls.pooled(parts), cls._limits(gate)
+        return [
+            (whole.agreement - least, math.sqrt(least * (1 - least) / whole.answers)),
+            (most - whole.kl, standard_error([part.kl for part in parts])),
+        ]
+
+    @classmethod
+    def _limits(cls, gate: QuantSettings) -> tuple[float, float]:
+        least = cls.default_gate[0] if gate.min_agreement is None else gate.min_agreement
+        return least, cls.default_gate[1] if gate.max_kl is None else gate.max_kl
+
     @property
     def error(self) -> float:
         return self.kl
 
     def breaches(self, gate: QuantSettings) -> list[str]:
-        least = self.default_gate[0] if gate.min_agreement is None else gate.min_agreement
-        most = self.default_gate[1] if gate.max_kl is None else gate.max_kl
+        least, most = self._limits(gate)
         checks = {
             f"agreement < quant.min_agreement={least:g}": self.agreement >= least,
             f"KL > quant.max_kl={most:g}": self.kl <= most,

@@ -1,5 +1,7 @@
 """Writes the self-contained BF16 and FP4 folders that replicas load."""
 
+import logging
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,20 +10,33 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import CheckError, InputError
-from conf.schema import QuantSettings
+from conf.schema import EngineSettings, QuantSettings
+from modeling import gate
+from modeling.backends.select import default_backend
 from modeling.kind import Fidelity, Kind, Model
 from modeling.kinds import KINDS, batches, load_model, outputs, uncached
 from modeling.manifest import FILE, Manifest
-from modeling.network import default_device
 from modeling.reload import record_examples
 from modeling.samples import Samples, shipped_samples
 from modeling.source import BASE, Source, stored_source
 from quant import checkpoint
-from quant.layers import blocks
+from quant.nvfp4 import FP4Weight
 from quant.quantize import dense_layers, quantize
 
 HELD_OUT = 64  # most calibration samples set aside to choose a method; the gate's samples play no part in that
 WORST_BLOCKS = 4
+
+log = logging.getLogger("seatrial")
+
+
+@dataclass(frozen=True)
+class Quantized:
+    weights: dict[str, FP4Weight]  # by layer; empty where none may go back to BF16
+    details: dict[str, Any]  # how they were made, for the record
+
+    def within(self, blocks: list[str]) -> dict[str, FP4Weight]:
+        prefixes = tuple(f"{block}." for block in blocks)
+        return {name: weight for name, weight in self.weights.items() if name.startswith(prefixes)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,8 @@ class Export:
     samples: Samples
     add_companions: Callable[[Path], None] = lambda folder: None
     base_apart: bool = False  # the base gets a folder of its own, which is the same whatever the adapter
+    vary: gate.Vary | None = None  # gives the gate more requests than the samples hold
+    activations: str = "bf16"  # those that the FP4 model will be served with
 
     def to_bf16(self, out: Path) -> None:
         with _new_folder(out) as folder:
@@ -45,21 +62,47 @@ class Export:
     def to_fp4(self, out: Path, settings: QuantSettings) -> dict[str, Any]:
         """Returns the fidelity figures. Below the gate it raises CheckError and leaves no `out`."""
         with _new_folder(out) as folder:
-            if self.base_apart:
+            if self.base_apart:  # its FP4 form must be the same for every adapter, so no block is kept for this one
                 (weights := folder.parent / "scratch" / BASE).mkdir(parents=True)
-                details = self._base(folder)._write_fp4(weights, settings)[1]
+                details = self._base(folder)._write_fp4(weights, settings)[1].details
                 weights.replace(folder / BASE)
                 self._write_bf16(folder.parent / "bf16")
-                dense = self._load(folder.parent / "bf16")
+                dense, quantized = self._load(folder.parent / "bf16"), Quantized({}, details)
             else:
-                dense, details = self._write_fp4(folder, settings)
-            fp4, bodies = self._load(folder), self.samples.validation[: self._kind.fidelity_samples]
-            fidelity: Any = self._kind.fidelity.of(outputs(dense, bodies), outputs(fp4, bodies))
-            if fidelity.breaches(settings):
-                raise CheckError(_explain(fidelity, settings, self._worst_blocks(dense, fp4, bodies[:16])))
-            del dense, fp4
+                dense, quantized = self._write_fp4(folder, settings)
+            figures = self._pass_gate(dense, quantized, folder, settings)
+            del dense
             self._seal(folder)
-        return asdict(fidelity) | details
+        return figures
+
+    def _pass_gate(self, dense: Model, quantized: Quantized, folder: Path, settings: QuantSettings) -> dict[str, Any]:
+        """Where the model in `folder` falls short, it is written again with its worst blocks in BF16."""
+
+        def measure() -> Any:
+            return gate.measure(self._kind, dense, self._load(folder), self.samples.validation, self.vary, settings)
+
+        if not (fidelity := measure()).breaches(settings):
+            return asdict(fidelity) | quantized.details
+        harm = gate.harm_by_block(
+            self._kind, dense, self._load(folder), self.samples.calibration or self.samples.validation
+        )
+        sizes = {block: sum(w.packed.numel() for w in quantized.within([block]).values()) for block in harm}
+        first, kept = fidelity, list[str]()
+        for share in (settings.max_dense_share / 2, settings.max_dense_share):
+            if (worst := gate.worst_within(harm, sizes, share)) in ([], kept):
+                continue
+            log.info(f"FP4 falls short, with {fidelity}. Trying again with {len(worst)} blocks in BF16.")
+            kept, layers = worst, quantized.within(worst)
+            shutil.rmtree(folder)
+            source = stored_source(folder.parent / "bf16")
+            rest = {name: weight for name, weight in quantized.weights.items() if name not in layers}
+            self._kind.write(source, self._kind.stored(source), rest, folder)
+            if not (fidelity := measure()).breaches(settings):
+                kept_share = sum(sizes[block] for block in kept) / sum(sizes.values())
+                record = {"blocks": kept, "share": kept_share, "before": asdict(first)}
+                reasons = quantized.details["dense_layers"] | dict.fromkeys(kept, "the gate failed with it in FP4")
+                return asdict(fidelity) | quantized.details | {"dense_layers": reasons, "kept_dense": record}
+        raise CheckError(_explain(fidelity, settings, harm, kept))
 
     @property
     def _kind(self) -> Kind:
@@ -74,17 +117,17 @@ class Export:
         self.source.copy_tokenizer(folder)
         return Export(replace(self.source, folder=self.source.weights), self.kind, shipped_samples(self.kind))
 
-    def _write_fp4(self, folder: Path, settings: QuantSettings) -> tuple[Model, dict[str, Any]]:
+    def _write_fp4(self, folder: Path, settings: QuantSettings) -> tuple[Model, Quantized]:
         """Returns the BF16 model, and how the FP4 one was made. It uses the parent of `folder` as scratch."""
         self._write_bf16(dense_folder := folder.parent / "bf16")
         dense = self._load(dense_folder)
         if checkpoint.is_fp4(self.source.network):
             self._kind.copy(self.source, folder)
-            return dense, {"method": "stored"}
+            return dense, Quantized({}, {"method": "stored"})
         return dense, self._quantize(dense, stored_source(dense_folder), folder, settings)
 
-    def _quantize(self, dense: Model, source: Source, folder: Path, settings: QuantSettings) -> dict[str, Any]:
-        kind, device = self._kind, default_device()
+    def _quantize(self, dense: Model, source: Source, folder: Path, settings: QuantSettings) -> Quantized:
+        kind, backend = self._kind, default_backend()
         methods = ["gptq", "search"] if settings.method == "auto" else [settings.method]
         count = min(HELD_OUT, len(self.samples.calibration) // 5) if methods[1:] else 0
         held_out = self.samples.calibration[:count] or self.samples.calibration
@@ -95,8 +138,8 @@ class Export:
                 break
 
         left_dense = dense_layers(stock := kind.stored(source), settings.keep_dense)
-        run = kind.calibration(source, stock, dense, chosen, device)
-        candidates = quantize(stock, run, methods, list(left_dense), device)
+        run = kind.calibration(source, stock, dense, chosen, backend)
+        candidates = quantize(stock, run, methods, list(left_dense), backend)
         if not candidates[methods[0]]:
             raise InputError(f"No layer of {self.source.base} can be quantised: {next(iter(left_dense.values()))}.")
 
@@ -109,33 +152,27 @@ class Export:
                 ).error
         method = min(methods, key=lambda name: errors.get(name, 0))
         (folder.parent / method).replace(folder)
-        return {"method": method, "held_out_error": errors, "calibration_tokens": tokens, "dense_layers": left_dense}
+        details = {"method": method, "held_out_error": errors, "calibration_tokens": tokens, "dense_layers": left_dense}
+        return Quantized(candidates[method], details)
 
-    def _worst_blocks(self, dense: Model, fp4: Model, bodies: list[dict[str, Any]]) -> dict[str, float]:
-        """The error that each causes in FP4, in an otherwise dense model."""
-        reference, harm = outputs(dense, bodies), {}
-        for name, block in blocks(dense.stock).items():
-            dense.stock.set_submodule(name, fp4.stock.get_submodule(name))
-            harm[name] = self._kind.fidelity.of(reference, outputs(dense, bodies)).error
-            dense.stock.set_submodule(name, block)
-        return dict(sorted(harm.items(), key=lambda item: -item[1])[:WORST_BLOCKS])
-
-    def _load(self, folder: Path, activations: str = "bf16") -> Model:
-        return load_model(stored_source(folder), self.kind, uncached(activations))
+    def _load(self, folder: Path, activations: str | None = None) -> Model:
+        return load_model(stored_source(folder), self.kind, uncached(activations or self.activations))
 
     def _seal(self, folder: Path) -> None:
         self.samples.write(folder)
         self.add_companions(folder)
         origin = self.source.manifest or Manifest(self.kind, self.source.base, self.source.base_revision)
-        model = self._load(folder, "fp32" if default_device().type == "cpu" else "bf16")
+        model = self._load(folder, "fp32" if default_backend().computes_in_fp32(EngineSettings()) else "bf16")
         replace(origin, examples=record_examples(model, self.samples.validation)).write(folder)
 
 
-def _explain(fidelity: Fidelity, gate: QuantSettings, worst: dict[str, float]) -> str:
+def _explain(fidelity: Fidelity, settings: QuantSettings, harm: dict[str, float], kept: list[str]) -> str:
+    worst = list(harm)[: len(kept) + WORST_BLOCKS]
+    tried = f" That is with {len(kept)} blocks in BF16, by quant.max_dense_share={settings.max_dense_share:g}."
     return (
-        f"FP4 strays from BF16, with {fidelity}: {' and '.join(fidelity.breaches(gate))}. "
-        f"Alone, these layers hurt most: {', '.join(f'{name} ({error:.2g})' for name, error in worst.items())}. "
-        f"Keep them in BF16 with quant.keep_dense=[{','.join([*gate.keep_dense, *worst])}], or loosen the gate."
+        f"FP4 strays from BF16, with {fidelity}: {' and '.join(fidelity.breaches(settings))}.{tried if kept else ''} "
+        f"Alone, these layers hurt most: {', '.join(f'{name} ({harm[name]:.2g})' for name in worst[:WORST_BLOCKS])}. "
+        f"Keep them in BF16 with quant.keep_dense=[{','.join([*settings.keep_dense, *worst])}], or loosen the gate."
     )
 
 

@@ -1,14 +1,17 @@
 """What the pipeline, the quantiser and the benchmark need from a kind of model."""
 
+import math
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-import torch
 from torch import Tensor
 
 from conf.schema import EngineSettings, QuantSettings, Settings
+from modeling.backends.base import Backend
+from modeling.placement import Footprint
 from modeling.source import Source
 from quant.nvfp4 import FP4Weight
 
@@ -42,6 +45,16 @@ class Fidelity(ABC):
     @abstractmethod
     def of(cls, reference: Sequence[Tensor], other: Sequence[Tensor]) -> Self: ...
 
+    @classmethod
+    @abstractmethod
+    def pooled(cls, parts: Sequence[Any]) -> Self:
+        """Returns the figures of all `parts` together."""
+
+    @classmethod
+    @abstractmethod
+    def margins(cls, parts: Sequence[Any], gate: QuantSettings) -> list[tuple[float, float]]:
+        """Returns how far inside each limit the pooled figure is, and that figure's standard error."""
+
     @property
     @abstractmethod
     def error(self) -> float:
@@ -49,6 +62,11 @@ class Fidelity(ABC):
 
     @abstractmethod
     def breaches(self, gate: QuantSettings) -> list[str]: ...
+
+
+def standard_error(values: Sequence[float]) -> float:
+    """Returns that of their mean. One value says nothing of the spread, so it counts as its own error."""
+    return statistics.stdev(values) / math.sqrt(len(values)) if values[1:] else abs(values[0])
 
 
 class Kind(ABC):
@@ -61,11 +79,16 @@ class Kind(ABC):
         """A request, for a model that brings no samples of its own."""
 
     @abstractmethod
-    def load(self, source: Source, engine: EngineSettings, device: torch.device) -> Model: ...
+    def load(self, source: Source, engine: EngineSettings, backend: Backend) -> Model: ...
 
-    def serve(self, source: Source, settings: Settings, device: torch.device) -> Model:
+    def serve(self, source: Source, settings: Settings, backend: Backend) -> Model:
         """As a replica loads it, under its submission's settings."""
-        return self.load(source, settings.engine, device)
+        return self.load(source, settings.engine, backend)
+
+    def footprint(self, source: Source) -> Footprint:
+        """Loads no weights. A folder's companions count too."""
+        files = {path for folder in (source.folder, source.weights) for path in folder.rglob("*.safetensors")}
+        return Footprint(sum(path.stat().st_size for path in files))
 
     def companions(self, settings: Settings, allowed: Sequence[str] | None) -> Callable[[Path], None]:
         """Opens the other models that a submission names. Returns what stores them in its folder."""
@@ -89,6 +112,6 @@ class Kind(ABC):
 
     @abstractmethod
     def calibration(
-        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], device: torch.device
+        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], backend: Backend
     ) -> Callable[[], object]:
         """A function that passes `batches` through `stock`, whose blocks will be off. `dense` is the loaded model."""

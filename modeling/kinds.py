@@ -1,19 +1,20 @@
 """The kinds of model, and how any of them is recognised, loaded and asked."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from conf.errors import InputError
 from conf.schema import EngineSettings
+from modeling.backends.base import Backend
+from modeling.backends.select import default_backend
 from modeling.chat.kind import ChatKind
 from modeling.chat.reward import RewardKind
 from modeling.decision.kind import DecisionKind
 from modeling.image.kind import ImageKind
 from modeling.kind import Kind, Model
-from modeling.network import default_device
 from modeling.source import Source
 
 KINDS: dict[str, Kind] = {"decision": DecisionKind(), "chat": ChatKind(), "image": ImageKind(), "reward": RewardKind()}
@@ -30,13 +31,14 @@ def kind_of(source: Source, stated: str | None, default: str | None = None) -> s
     return str(kind)
 
 
-def load_model(source: Source, kind: str, engine: EngineSettings, device: torch.device | None = None) -> Model:
-    return KINDS[kind].load(source, engine, device or default_device())
+def load_model(source: Source, kind: str, engine: EngineSettings, backend: Backend | None = None) -> Model:
+    return KINDS[kind].load(source, engine, backend or default_backend())
 
 
 def uncached(activations: str = "bf16") -> EngineSettings:
-    """For measurements, in which no answer may depend on an earlier one."""
-    return EngineSettings(activations=activations, prefix_cache_mb=0, option_cache=0)
+    """For measurements, in which no answer may depend on an earlier one, or on which shortcuts a GPU passed."""
+    plain = EngineSettings(fused_gemm=False, tree_kernel=False, cuda_graphs=False)
+    return replace(plain, activations=activations, prefix_cache_mb=0, option_cache=0)
 
 
 def batches(model: Model, bodies: Iterable[dict[str, Any]], tokens: int = 2048) -> Iterator[list[Any]]:

@@ -1,22 +1,35 @@
 """How the kinds that are built on a transformers model are read and written."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from conf.schema import EngineSettings
 from modeling import adapter
-from modeling.backbone import Backbone
+from modeling.backends.base import Backend
 from modeling.kind import Kind
-from modeling.network import Network, empty_model, load_weights, place
+from modeling.network import Network, empty_model, load_config, load_weights, place
+from modeling.placement import Footprint
 from modeling.source import Source
+from modeling.tree.backbone import Backbone
+from modeling.tree.decoder import cached_values
 from quant import checkpoint
 from quant.nvfp4 import FP4Weight
 
 
 class LanguageKind(Kind):
+    def footprint(self, source: Source) -> Footprint:
+        footprint, config = super().footprint(source), load_config(source).get_text_config()
+        if not isinstance(getattr(config, "num_attention_heads", None), int):
+            return footprint
+        inner = getattr(config, "intermediate_size", None)
+        inner = inner if isinstance(inner, int) else 4 * config.hidden_size
+        # What a Llama-style layer keeps for its backward pass, in BF16 values: norms hold FP32 copies.
+        layer_bytes = 2 * (20 * config.hidden_size + 4 * inner)
+        layers = config.num_hidden_layers * getattr(config, "total_ut_steps", 1)
+        return replace(footprint, token_bytes=2 * cached_values(config), layer_bytes=layer_bytes, layers=layers)
+
     def stored(self, source: Source) -> Any:
         return load_weights(source)
 
@@ -46,7 +59,7 @@ class LanguageKind(Kind):
         source.copy_tokenizer(to)
 
 
-def without_blocks(stock: Any, device: torch.device) -> Network:
+def without_blocks(stock: Any, backend: Backend) -> Network:
     """For calibration, which takes the blocks to the device one at a time."""
-    place(stock.get_decoder(), device, EngineSettings(), fuse=False, skip_blocks=True)
-    return Network(stock, Backbone(stock.get_decoder(), device))
+    place(stock.get_decoder(), backend, EngineSettings(), fuse=False, skip_blocks=True)
+    return Network(stock, Backbone(stock.get_decoder(), backend))

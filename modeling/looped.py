@@ -13,7 +13,7 @@ from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.llama import modeling_llama as llama
 
-from modeling.attention import TreePass
+from modeling.tree.attention import TreePass
 
 
 class OuroConfig(transformers.Qwen3Config):

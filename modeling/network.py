@@ -15,8 +15,10 @@ from transformers.decision.modeling_utils import DecisionMixin
 from conf.errors import InputError
 from conf.schema import EngineSettings
 from modeling import adapter, looped, machine
-from modeling.backbone import Backbone
+from modeling.backends.base import Backend
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.source import Source
+from modeling.tree.backbone import Backbone
 from quant import checkpoint
 from quant.layers import blocks
 from quant.swap import to_kernels
@@ -30,10 +32,6 @@ looped.register()
 class Network:
     stock: Any  # the transformers model, with its own head
     backbone: Backbone
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def load_tokenizer(source: Source) -> Any:
@@ -80,7 +78,7 @@ def load_weights(source: Source, classifier: bool = False) -> Any:
     As a `classifier`, a language model gets a new head with one output, for an adapter to fill.
     """
     config = load_config(source, classifier)
-    machine.check_room(source.weights)
+    CpuBackend().check_room(source.weights)
     loader, optional = transformers.AutoModelForCausalLM, {"proj.bias"}  # a decision head without one gets zeros
     if classifier:
         loader = transformers.AutoModelForSequenceClassification
@@ -107,13 +105,14 @@ def load_weights(source: Source, classifier: bool = False) -> Any:
     return model.requires_grad_(False).eval()
 
 
-def place(decoder: Any, device: torch.device, engine: EngineSettings, fuse: bool, skip_blocks: bool = False) -> None:
-    """Moves `decoder` to `device`. On a CPU it then computes in FP32, over weights that stay packed."""
+def place(decoder: Any, backend: Backend, engine: EngineSettings, fuse: bool, skip_blocks: bool = False) -> None:
+    """Moves `decoder` to the backend's device, and gives its linear layers that backend's kernels."""
     skipped = {part for block in blocks(decoder).values() for part in block.modules()} if skip_blocks else set()
+    widen = backend.computes_in_fp32(engine)
     if not skip_blocks:
+        dtype = torch.float32 if widen else next(decoder.parameters()).dtype
         for block in blocks(decoder).values():
-            to_kernels(block, device, engine, fuse=fuse)
-    widen = device.type == "cpu" or engine.activations == "fp32"
+            to_kernels(block, lambda layers: backend.linear(layers, engine, dtype), fuse=fuse)
     for module in decoder.modules():
         if module in skipped:
             continue
@@ -123,34 +122,35 @@ def place(decoder: Any, device: torch.device, engine: EngineSettings, fuse: bool
             module.register_forward_hook(lambda _module, _inputs, rows: rows.float())
         for tensor in _own_tensors(module):
             wide = widen and not lookup and tensor.is_floating_point()
-            tensor.data = tensor.data.to(device, torch.float32 if wide else tensor.dtype)
+            tensor.data = tensor.data.to(backend.device, torch.float32 if wide else tensor.dtype)
 
 
 def _own_tensors(module: nn.Module) -> Iterable[Tensor]:
     return *module.parameters(recurse=False), *module.buffers(recurse=False)
 
 
-def load_network(source: Source, device: torch.device, engine: EngineSettings, share_prefixes: bool = True) -> Network:
+def load_network(source: Source, backend: Backend, engine: EngineSettings, share_prefixes: bool = True) -> Network:
     """For inference."""
-    return prepare(load_weights(source), source.adapter, device, engine, share_prefixes)
+    backend.check_room(source.weights)
+    return prepare(load_weights(source), source.adapter, backend, engine, share_prefixes)
 
 
 def prepare(
-    stock: Any, adapter_folder: Path | None, device: torch.device, engine: EngineSettings, share_prefixes: bool = True
+    stock: Any, adapter_folder: Path | None, backend: Backend, engine: EngineSettings, share_prefixes: bool = True
 ) -> Network:
     """An adapter stays apart from its base, so the model is exactly the one trained."""
-    place(stock.get_decoder(), device, engine, fuse=adapter_folder is None)
-    return adapted(stock, adapter_folder, device, engine, share_prefixes)
+    place(stock.get_decoder(), backend, engine, fuse=adapter_folder is None)
+    return adapted(stock, adapter_folder, backend, engine, share_prefixes)
 
 
 def adapted(
-    stock: Any, adapter_folder: Path | None, device: torch.device, engine: EngineSettings, share_prefixes: bool
+    stock: Any, adapter_folder: Path | None, backend: Backend, engine: EngineSettings, share_prefixes: bool
 ) -> Network:
     """Of a model that has been placed."""
     decoder = stock.get_decoder()
     if adapter_folder:
         adapter.attach(stock, adapter_folder)
-    backbone = Backbone(decoder, device, share_prefixes)
+    backbone = Backbone(decoder, backend, share_prefixes)
     backbone.accelerate(engine)
     machine.release_freed_memory()
     return Network(stock, backbone)

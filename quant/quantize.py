@@ -3,8 +3,9 @@
 import copy
 import fnmatch
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +13,35 @@ from torch import Tensor, nn
 from conf.errors import InputError
 from conf.schema import EngineSettings
 from quant import rounding
-from quant.cpu.linear import CpuBF16Linear
 from quant.layers import TEXT_STREAM, BlockCall, blocks, linears, matrix, sibling_groups
 from quant.nvfp4 import BLOCK, FP4Weight, round_to_nearest
 from quant.swap import to_kernels
 
 MIN_ROWS = 64  # narrower layers are gates and routers: little to save, much to lose
 
-METHODS: dict[str, Callable[[Tensor, Tensor], FP4Weight]] = {
+METHODS: dict[str, Callable[[Tensor, Tensor, rounding.RoundBlock], FP4Weight]] = {
     "gptq": rounding.gptq,
     "search": rounding.search,
-    "nearest": lambda weight, _: round_to_nearest(weight),
+    "nearest": lambda weight, *_: round_to_nearest(weight),
 }
+
+
+class Backend(Protocol):
+    """What the quantiser needs of a device."""
+
+    device: torch.device
+
+    def linear(self, layers: Sequence[Any], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None: ...
+
+    def autocast(self, enabled: bool) -> AbstractContextManager[Any]: ...
+
+    def calibrating(self) -> AbstractContextManager[Any]: ...
+
+    def gram(self, x: Tensor) -> Tensor: ...
+
+    def round_block(
+        self, block: Tensor, candidates: Tensor, hessian: Tensor, spread: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 def dense_layers(model: nn.Module, keep_dense: Sequence[str]) -> dict[str, str]:
@@ -55,7 +73,7 @@ def quantize(
     run: Callable[[], object],
     methods: Sequence[str],
     dense: Sequence[str],
-    device: torch.device,
+    backend: Backend,
 ) -> dict[str, dict[str, FP4Weight]]:
     """The FP4 weights by method and layer. `run` passes the calibration data through `model`."""
     states, calls = _record_calls(model, run) if list(methods) != ["nearest"] else ([], {})
@@ -63,13 +81,13 @@ def quantize(
     for prefix, block in blocks(model).items():
         layers = {name: layer for name, layer in linears(block).items() if f"{prefix}.{name}" not in dense}
         groups = sibling_groups(layers)
-        hessians = _advance(block, [group[0] for group in groups], states, calls.get(prefix, []), device)
+        hessians = _advance(block, [group[0] for group in groups], states, calls.get(prefix, []), backend)
         for group in groups:
             matrices = [matrix(layers[name]) for name in group]
-            joined = torch.cat(matrices).to(device)  # one matrix, so one global scale
-            hessian = hessians.get(group[0], torch.eye(joined.shape[1], device=device))
+            joined = torch.cat(matrices).to(backend.device)  # one matrix, so one global scale
+            hessian = hessians.get(group[0], torch.eye(joined.shape[1], device=backend.device))
             for method in methods:
-                whole = METHODS[method](joined, hessian).to("cpu")
+                whole = METHODS[method](joined, hessian, backend.round_block).to("cpu")
                 parts = (tensor.split([len(m) for m in matrices]) for tensor in (whole.packed, whole.scale))
                 for name, packed, scale in zip(group, *parts, strict=True):
                     results[method][f"{prefix}.{name}"] = replace(whole, packed=packed, scale=scale)
@@ -102,20 +120,20 @@ def _record_calls(model: nn.Module, run: Callable[[], object]) -> tuple[list[Blo
 
 
 def _advance(
-    block: nn.Module, watched: list[str], states: list[BlockCall], calls: list[BlockCall], device: torch.device
+    block: nn.Module, watched: list[str], states: list[BlockCall], calls: list[BlockCall], backend: Backend
 ) -> dict[str, Tensor]:
     """Passes `states` through `block`, in place. Returns X.T @ X for the input of each watched layer."""
     hessians: dict[str, Tensor] = {}
     if not calls:
         return hessians
     block = copy.deepcopy(block)
-    to_kernels(block, device, EngineSettings(), fuse=False)
-    block.to(device, torch.float32)
+    to_kernels(block, lambda layers: backend.linear(layers, EngineSettings(), torch.float32), fuse=False)
+    block.to(backend.device, torch.float32)
 
     def watch(name: str) -> Callable[..., None]:
         def hook(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            with torch.autocast(device.type, enabled=False):
-                gram = _gram(inputs[0].flatten(0, -2).float())
+            with backend.autocast(False):
+                gram = backend.gram(inputs[0].flatten(0, -2).float())
             hessians[name] = hessians[name].add_(gram) if name in hessians else gram
 
         return hook
@@ -124,14 +142,6 @@ def _advance(
         block.get_submodule(name).register_forward_pre_hook(watch(name))
     for index, call in enumerate(calls):
         text = {TEXT_STREAM: states[index].kwargs[TEXT_STREAM]} if TEXT_STREAM in call.kwargs else {}
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):  # its other inputs are BF16
+        with backend.calibrating():
             states[index] = BlockCall(states[index].hidden.float(), call.args, call.kwargs | text).through([block])
     return hessians
-
-
-def _gram(x: Tensor) -> Tensor:
-    """X.T @ X. On a CPU our own kernel does it, from X rounded to BF16, several times as fast as torch."""
-    if x.device.type != "cpu":
-        return x.T @ x
-    columns = nn.functional.pad(x.bfloat16(), (0, 0, 0, -len(x) % BLOCK)).T.contiguous()
-    return CpuBF16Linear(columns, None, bf16_inputs=True)(columns)

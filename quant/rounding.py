@@ -1,10 +1,10 @@
 """Calibrated rounding of one matrix. `hessian` is X.T @ X over the layer's inputs: [K, K]."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from quant.cpu import rounding as kernel
-from quant.cpu.jit import LANES
 from quant.nvfp4 import BLOCK, MAX_VALUE, FP4Weight, global_scale_for, round_scales, round_values
 
 TOP_SCALE = 256.0  # below E4M3's 448, so that the search can also go above the largest block's scale
@@ -12,8 +12,10 @@ STEPS = range(-2, 7)  # of the E4M3 grid, around the scale that maps a block's l
 DAMPING = 0.02  # of the mean of the Hessian's diagonal
 LAZY_COLUMNS = 128  # errors reach the columns beyond in one product
 
+RoundBlock = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # `round_block`, or a kernel for it
 
-def search(weight: Tensor, hessian: Tensor) -> FP4Weight:
+
+def search(weight: Tensor, hessian: Tensor, round_block: RoundBlock) -> FP4Weight:
     """Gives each block the scale that changes the layer's output least, under its own 16x16 Hessian."""
     global_scale = global_scale_for(weight, TOP_SCALE)
     columns = (weight.float() * global_scale).T.contiguous()  # [K, N]
@@ -21,12 +23,12 @@ def search(weight: Tensor, hessian: Tensor) -> FP4Weight:
     scales = []
     for start in range(0, len(columns), BLOCK):
         span = slice(start, start + BLOCK)
-        columns[span], scale = _round(columns[span], hessian[span, span], hessian.new_zeros(BLOCK, BLOCK))
+        columns[span], scale = _round(round_block, columns[span], hessian[span, span], hessian.new_zeros(BLOCK, BLOCK))
         scales.append(scale)
     return FP4Weight.from_values(columns.T.contiguous(), torch.stack(scales, dim=1), global_scale)
 
 
-def gptq(weight: Tensor, hessian: Tensor) -> FP4Weight:
+def gptq(weight: Tensor, hessian: Tensor, round_block: RoundBlock) -> FP4Weight:
     """Rounds column by column, and moves each error into the columns not yet rounded (Frantar et al. 2022)."""
     global_scale = global_scale_for(weight, TOP_SCALE)
     order = _loudest_first(hessian.diagonal())
@@ -43,7 +45,9 @@ def gptq(weight: Tensor, hessian: Tensor) -> FP4Weight:
             stop = start + BLOCK
             # What is left of a column's error once the later columns have absorbed what they can.
             remainder = torch.diag(pivots[start:stop] ** -2)
-            values[start:stop], scale = _round(columns[start:stop], remainder, spread[start:stop, start:stop])
+            values[start:stop], scale = _round(
+                round_block, columns[start:stop], remainder, spread[start:stop, start:stop]
+            )
             scales.append(scale)
             columns[stop:last].addmm_(spread[start:stop, stop:last].T, columns[start:stop], alpha=-1)
         columns[last:].addmm_(spread[first:last, last:].T, columns[first:last], alpha=-1)
@@ -65,12 +69,11 @@ def _loudest_first(energy: Tensor) -> Tensor:
     return (within.indices[between] + BLOCK * between[:, None]).flatten()
 
 
-def _round(block: Tensor, hessian: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+def _round(round_block: RoundBlock, block: Tensor, hessian: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
     plain = round_scales(block.abs().amax(0) / MAX_VALUE).to(torch.float8_e4m3fn).view(torch.uint8)
     codes = (plain + torch.tensor(STEPS, device=block.device)[:, None]).clamp_(1, 126)  # 0 is zero, 127 NaN
     candidates = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
-    compiled = block.is_cpu and block.shape[1] % LANES == 0
-    return (kernel.round_block if compiled else round_block)(block, candidates, hessian, spread)
+    return round_block(block, candidates, hessian, spread)
 
 
 def round_block(block: Tensor, candidates: Tensor, hessian: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:

@@ -39,10 +39,6 @@ def options(**actor_options: Any) -> dict[str, Any]:
     }
 
 
-def gpu_share(wanted: float) -> float:
-    return wanted if ray.cluster_resources().get("GPU") else 0
-
-
 def statuses() -> dict[str, Any]:
     return serve.status().applications if ray.is_initialized() else {}
 
@@ -50,6 +46,17 @@ def statuses() -> dict[str, Any]:
 def running() -> dict[str, str]:
     """The status of each application, by its `Submission.application`."""
     return {n.removeprefix(PREFIX): app.status.value for n, app in statuses().items() if n.startswith(PREFIX)}
+
+
+def replica_counts() -> dict[str, int]:
+    """Returns the replicas of each application in any state, by its `Submission.application`."""
+    return {
+        name.removeprefix(PREFIX): sum(
+            sum(deployment.replica_states.values()) for deployment in app.deployments.values()
+        )
+        for name, app in statuses().items()
+        if name.startswith(PREFIX)
+    }
 
 
 def launch(name: str, application: Any, route: str | None = None) -> None:
@@ -73,7 +80,7 @@ def _cause(app: Any) -> str:
     return "".join((messages or [app.message])[0].strip().splitlines()[-1:])
 
 
-def start(submission: Submission, artifacts_url: str) -> None:
+def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
     """Returns at once. In an application of its own, a broken submission cannot hurt another."""
     settings = submission.settings
     fewest, most = settings.serve.replica_range
@@ -87,21 +94,21 @@ def start(submission: Submission, artifacts_url: str) -> None:
         max_constructor_retry_count=2,
         health_check_period_s=2,
         **scaling,
-        **options(num_cpus=settings.engine.threads or 0, num_gpus=gpu_share(settings.serve.gpus)),
+        **options(num_cpus=settings.engine.threads or 0, num_gpus=gpus),
     )
     first = settings.engine if submission.shares_base else submission
     launch(PREFIX + submission.application, deployment.bind(first, artifacts_url))
 
 
-def tell_replicas(submission: Submission, method: str) -> None:
-    """All of them, of an application that it shares."""
+def ask_replicas(submission: Submission, method: str) -> list[Any]:
+    """Calls the method on each of the submission's replicas, and returns their answers."""
     handle = serve.get_app_handle(PREFIX + submission.application)
     try:
-        handle.broadcast(method, submission).results(timeout_s=submission.settings.serve.start_timeout_s)
+        return handle.broadcast(method, submission).results(timeout_s=submission.settings.serve.start_timeout_s)
     except RayActorError:
-        pass  # the replica that replaces it starts empty
+        return []  # the replica that replaces it starts afresh
     except (RayTaskError, TimeoutError) as error:
-        raise CheckError(f"Its replicas did not {method} it. {getattr(error, 'cause', 'They timed out.')}") from None
+        raise CheckError(f"Its replicas failed at '{method}'. {getattr(error, 'cause', 'They timed out.')}") from None
 
 
 def stop(key: str) -> None:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from modeling import machine
 from modeling.chat.shared import check_shareable
 from modeling.export import Export
 from modeling.kinds import KINDS, kind_of
+from modeling.placement import FP4_SHARE, Need
 from modeling.samples import Samples, read_samples
-from modeling.source import BASE, Source, open_source
+from modeling.source import BASE, Source, open_source, stored_source
+from quant.checkpoint import is_fp4
 from registry.artifacts import MANIFEST, Artifacts, file_hash
 from registry.submission import Submission
 
@@ -42,16 +45,28 @@ def convert(
         samples = Samples.split(inputs) if inputs else read_samples(source.folder, kind)
         if shares_base := kind == "chat" and submission.settings.chat.share_base:
             check_shareable(source)
-        export = Export(source, kind, samples, _companions(submission, kind, allowed, stack), shares_base)
+        companions, activations = _companions(submission, kind, allowed, stack), submission.settings.engine.activations
+        export = Export(source, kind, samples, companions, shares_base, TRAFFIC[kind].vary, activations)
         figures: dict[str, Any] = {}
         if submission.precision == "fp4":
             figures["fidelity"] = export.to_fp4(out, submission.settings.quant)
         else:
             export.to_bf16(out)
         figures["size_bytes"] = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
+        figures["footprint"] = asdict(KINDS[kind].footprint(stored_source(out)))
         if shares_base:
             figures["shared_base"] = _base_hash(out)
         return {"kind": kind, "artifact_hash": file_hash(out / MANIFEST), "figures": figures}
+
+
+def need(submission: Submission, allowed: Sequence[str] | None) -> Need:
+    """Returns what `convert` needs of a GPU."""
+    with _local(submission.model, allowed) as (name, folders):
+        source = open_source(name, allowed=folders)
+        footprint = KINDS[served_kind(source, submission.kind)].footprint(source)
+        if is_fp4(source.network):  # it is held against its dense form
+            footprint = replace(footprint, weight_bytes=int(footprint.weight_bytes / FP4_SHARE))
+    return footprint.conversion(f"converting {submission.id}", to_fp4=submission.precision == "fp4")
 
 
 def _base_hash(folder: Path) -> str:

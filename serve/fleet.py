@@ -20,6 +20,7 @@ from registry.stores import Stores
 from registry.submission import Status, Submission
 from serve import applications
 from serve.checks import Checks
+from serve.control.placement import GpuPlacer
 from serve.hosting import Hosting
 from serve.policy import Outcome, Verdict, spared_by, strikes_after
 from serve.routing import incumbents, ramp_after
@@ -53,7 +54,8 @@ class Fleet:
             stores.artifacts(),
             Checks(stores, service.url),
         )
-        self.hosting = Hosting(self.registry, stores.artifacts_url)
+        self.placer = GpuPlacer(lambda: self.registry, service.settings.serve.start_timeout_s)
+        self.hosting = Hosting(self.registry, stores.artifacts_url, self.placer)
         self.holding = self.hosting.holding
 
     @contextlib.contextmanager
@@ -73,6 +75,7 @@ class Fleet:
         submission = self.registry.get(id)
         with self.stage(id, "deploy"):
             self.hosting.ensure(submission)
+            self._record_shortcuts(submission)
         with self.stage(id, "stress"):
             verdict = self.checks.run(submission, submission.settings, origin)
         figures = self.registry.get(id).figures["stress"]
@@ -86,6 +89,17 @@ class Fleet:
             reason = f"{word} stress check: {verdict.reason}."
             if not self.registry.move(id, Status.INACTIVE, reason, figures):  # it was inactive already
                 self.registry.update(id, reason=reason, changed_at=time.time())
+
+    def _record_shortcuts(self, submission: Submission) -> None:
+        """Where replicas differ, the record shows the one on which a shortcut is not simply on."""
+        reports = applications.ask_replicas(submission, "shortcuts")
+        states = [item for report in reports for item in report.items()]
+        shortcuts = dict(sorted(states, key=lambda item: item[1] != "on"))
+        self.registry.update(submission.id, figures={"shortcuts": shortcuts})
+        for name, state in shortcuts.items():
+            if state != "on":
+                self.registry.log(submission.id, "shortcut", name, message := f"The shortcut '{name}' is {state}.")
+                log.info(f"{submission.id}: {message}")
 
     def settle(self, id: str) -> Submission:
         """Removes what the submission's status no longer needs: first its traffic, then the rest."""
@@ -134,6 +148,9 @@ class Fleet:
             for key in ("chat.reward", "chat.share_base"):
                 if stored_form(settings)[key] != stored_form(submission.settings)[key]:
                     raise InputError(f"{key} decides what is stored of {id}: submit the model again to change it.")
+            becomes_fp8 = settings.engine.activations == "fp8" != submission.settings.engine.activations
+            if becomes_fp8 and submission.precision == "fp4":
+                raise InputError("engine.activations=fp8 must pass the fidelity gate: submit the model again with it.")
             self.registry.update(id, stored_settings=stored_form(settings))
             try:
                 self.trial(id, "redeploy")

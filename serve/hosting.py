@@ -1,19 +1,21 @@
 """Which applications run. A submission has one of its own, or shares one with the others on its base."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+from modeling.placement import Need
 from registry.lease import lease
 from registry.store import Registry
 from registry.submission import Status, Submission
 from serve import applications
+from serve.control.placement import GpuPlacer
 
 BROKEN = "DEPLOY_FAILED"
 
 
 class Hosting:
-    def __init__(self, registry: Registry, artifacts_url: str) -> None:
-        self._registry, self._artifacts_url = registry, artifacts_url
+    def __init__(self, registry: Registry, artifacts_url: str, placer: GpuPlacer) -> None:
+        self._registry, self._artifacts_url, self._placer = registry, artifacts_url, placer
 
     def holding(self, id: str, wait: bool = True) -> AbstractContextManager[bool]:
         """While it is held, no one else starts or stops this submission's replicas."""
@@ -25,10 +27,10 @@ class Hosting:
             if (status := applications.running().get(key)) in (BROKEN, "DELETING"):
                 applications.stop(key)
             if status in (None, BROKEN, "DELETING"):
-                applications.start(submission, self._artifacts_url)
+                self._start(submission, self._placer.reserve)
         applications.wait_for(applications.PREFIX + key, submission.settings.serve.start_timeout_s)
         if submission.shares_base:
-            applications.tell_replicas(submission, "admit")
+            applications.ask_replicas(submission, "admit")
 
     def release(self, submission: Submission) -> None:
         """Frees what the submission has in memory, once its requests are answered. The caller is `holding` it."""
@@ -37,7 +39,7 @@ class Hosting:
             if not any(other.status == Status.DEPLOYED or self._is_claimed(other) for other in others):
                 applications.stop(key)
             elif applications.running().get(key) == "RUNNING":
-                applications.tell_replicas(submission, "evict")
+                applications.ask_replicas(submission, "evict")
 
     def reconcile(self) -> Iterator[tuple[str, str]]:
         """Makes Serve match the registry. Yields the id of each deployed submission that cannot start, and why."""
@@ -55,10 +57,15 @@ class Hosting:
         if not deployed:
             applications.stop(key)
         elif (status := applications.running().get(key)) is None:
-            applications.start(deployed[0], self._artifacts_url)
+            self._start(deployed[0], self._placer.share)  # it had room, and waits for it to come back
         elif status == BROKEN:
             return [(member.id, applications.failure(key)) for member in deployed]
         return []
+
+    def _start(self, submission: Submission, place: Callable[[Need], float]) -> None:
+        if gpus := place(self._placer.replicas_of(submission)):
+            self._registry.update(submission.id, figures={"gpus": gpus})
+        applications.start(submission, self._artifacts_url, gpus)
 
     def _changing(self, key: str, wait: bool = True) -> AbstractContextManager[bool]:
         return lease(self._registry.engine, f"application/{key}", wait)

@@ -8,8 +8,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from conf.errors import CheckError, InputError, shortage
+from modeling.placement import Need, NoRoomError
 from registry.submission import Status, Submission
-from serve import applications
 from serve.fleet import Fleet
 
 log = logging.getLogger("seatrial")
@@ -26,8 +26,11 @@ def allowed_folders(fleet: Fleet) -> list[str]:
     return [str(fleet.stores.home / "runs"), *fleet.service.settings.serve.allowed_folders]
 
 
-def finish(fleet: Fleet, id: str, is_command: bool = False) -> Submission:
-    """Takes a pending submission to deployed, inactive or failed. The caller is `holding` it."""
+def finish(fleet: Fleet, id: str, is_command: bool = False, deploy: bool = True) -> Submission:
+    """Takes a pending submission to deployed, inactive or failed. The caller is `holding` it.
+
+    Without `deploy`, one that could be stored stays pending.
+    """
     registry, submission = fleet.registry, fleet.registry.get(id)
     if submission.status != Status.PENDING:
         return submission
@@ -38,7 +41,15 @@ def finish(fleet: Fleet, id: str, is_command: bool = False) -> Submission:
         if not submission.artifact_hash:
             with fleet.stage(id, "convert"):
                 registry.update(id, **_convert(fleet, submission, is_command))
+        if not deploy:
+            registry.update(id, attempts=submission.attempts)
+            return registry.get(id)
         fleet.trial(id, "pipeline")
+    except NoRoomError as error:
+        if registry.get(id).artifact_hash:
+            registry.move(id, Status.INACTIVE, f"{error} Then run `seatrial redeploy {id}`.")
+        else:
+            registry.move(id, Status.FAILED, str(error))
     except (CheckError, InputError) as error:
         registry.move(id, Status.FAILED, str(getattr(error, "cause", error)))  # Ray wraps a task's error
     except Exception as error:
@@ -52,10 +63,14 @@ def finish(fleet: Fleet, id: str, is_command: bool = False) -> Submission:
 def _convert(fleet: Fleet, submission: Submission, is_command: bool) -> dict[str, Any]:
     allowed = allowed_folders(fleet) if submission.confined else None
     arguments = submission, fleet.stores.artifacts_url, allowed, fleet.registry.entry(inputs_key(submission.id))
-    # A fresh process, which gives its memory back. It shares a GPU with whatever runs there.
-    task = ray.remote(max_calls=1, num_cpus=0, num_gpus=applications.gpu_share(0.001), max_retries=1)(_task)
-    on_this_disk = Path(submission.model).is_absolute() or fleet.artifacts.is_local
-    if on_this_disk and not applications.gpu_share(1):
+    on_this_disk, gpus = Path(submission.model).is_absolute() or fleet.artifacts.is_local, 0.0
+    if fleet.placer.device_bytes():
+        measuring = ray.remote(max_calls=1, num_cpus=0)(_need)
+        need = _need(submission, allowed) if is_command else ray.get(measuring.remote(submission, allowed))
+        gpus = fleet.placer.reserve(need)
+    # A fresh process, which gives its memory back.
+    task = ray.remote(max_calls=1, num_cpus=0, num_gpus=gpus, max_retries=1)(_task)
+    if on_this_disk and not gpus:
         if is_command:  # it has imported torch already, and will end soon
             return _task(*arguments)
         here = ray.get_runtime_context().get_node_id()
@@ -66,6 +81,12 @@ def _convert(fleet: Fleet, submission: Submission, is_command: bool) -> dict[str
     except KeyboardInterrupt:
         ray.cancel(work, force=True)
         raise
+
+
+def _need(*arguments: Any) -> Need:
+    from serve.conversion import need
+
+    return need(*arguments)
 
 
 def _task(*arguments: Any) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """A replica: one loaded model behind a batcher."""
 
 import asyncio
+import functools
 import gc
-from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
 
@@ -17,8 +18,33 @@ from serve.streaming import Streamer
 Piece = dict[str, Any] | InputError
 
 
+class Compute(ThreadPoolExecutor):
+    """The one thread on which a replica computes, since OpenMP keeps a team for each thread."""
+
+    def __init__(self, threads: int | None) -> None:
+        super().__init__(1)
+        self._wanted_threads = threads
+
+    @functools.cached_property
+    def backend(self) -> Any:
+        """It is made by the first piece of work, on that thread."""
+        from modeling import machine
+        from modeling.backends.select import default_backend
+
+        machine.claim(self._wanted_threads)
+        (backend := default_backend()).share_threads(self._wanted_threads)
+        return backend
+
+    def submit(self, work: Callable[..., Any], /, *arguments: Any) -> Future[Any]:  # type: ignore[override]
+        def announced() -> Any:
+            with self.backend.working():
+                return work(*arguments)
+
+        return super().submit(announced)
+
+
 class Host:
-    """A model that answers requests. It computes on `compute` alone, since OpenMP keeps a team for each thread."""
+    """A model that answers requests. It computes on `compute` alone."""
 
     def __init__(self, model: Any, batch_tokens: int, compute: ThreadPoolExecutor) -> None:
         self._model, self._tokenizer = model, ThreadPoolExecutor(1)
@@ -47,22 +73,22 @@ class Host:
 
 class Replica(Host):
     async def __init__(self, submission: Submission, artifacts_url: str) -> None:  # type: ignore[misc]
-        compute = ThreadPoolExecutor(1)
-        model = await asyncio.wrap_future(compute.submit(_load, submission, Artifacts(artifacts_url)))
-        super().__init__(model, submission.settings.serve.batch_tokens, compute)
+        self._compute = compute = Compute(submission.settings.engine.threads)
+        model = await asyncio.wrap_future(compute.submit(_load, submission, Artifacts(artifacts_url), compute))
+        super().__init__(model, submission.settings.serve.batch_tokens or compute.backend.batch_tokens, compute)
+
+    async def shortcuts(self, submission: Submission) -> dict[str, str]:
+        return self._compute.backend.shortcuts.report
 
 
 # Models are imported late: the gateway and the command line import this module, and have no use for torch.
 
 
-def _load(submission: Submission, artifacts: Artifacts) -> Any:
-    from modeling import machine
+def _load(submission: Submission, artifacts: Artifacts, compute: Compute) -> Any:
     from modeling.kinds import KINDS
-    from modeling.network import default_device
 
-    machine.claim(submission.settings.engine.threads)
     source = fetch(submission, artifacts)
-    model = KINDS[source.manifest.kind].serve(source, submission.settings, default_device())
+    model = KINDS[source.manifest.kind].serve(source, submission.settings, compute.backend)
     warm_up(model, source)
     gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a request
     return model
@@ -77,7 +103,4 @@ def fetch(submission: Submission, artifacts: Artifacts) -> Any:
 
 def warm_up(model: Any, source: Any) -> None:
     """A model that cannot answer never starts."""
-    from modeling import machine
-
     model.run([model.encode(source.manifest.examples[0]["input"])])
-    machine.pin_threads()

@@ -5,24 +5,23 @@ import contextlib
 import gc
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from conf.schema import EngineSettings
 from registry.artifacts import Artifacts
 from registry.submission import Submission
-from serve.replica import Host, Piece, fetch, warm_up
+from serve.replica import Compute, Host, Piece, fetch, warm_up
 
 
 class SharedReplica:
     """Any member may be torn down, so a replica starts empty, and loads a member when it first hears of it."""
 
     async def __init__(self, engine: EngineSettings, artifacts_url: str) -> None:  # type: ignore[misc]
-        self._artifacts, self._compute = Artifacts(artifacts_url), ThreadPoolExecutor(1)
+        self._artifacts, self._compute = Artifacts(artifacts_url), Compute(engine.threads)
         self._hosts: dict[str, asyncio.Task[Host]] = {}
         self._users: Counter[str] = Counter()
         self._evicted: set[str] = set()  # a late request for one of them must not leave it loaded
-        self._base = await self._on_compute(_empty_base, engine)
+        self._base = await self._on_compute(_empty_base, engine, self._compute)
 
     async def admit(self, submission: Submission) -> None:
         self._evicted.discard(submission.id)
@@ -32,6 +31,9 @@ class SharedReplica:
     async def evict(self, submission: Submission) -> None:
         self._evicted.add(submission.id)
         self._tidy(submission.id)
+
+    async def shortcuts(self, submission: Submission) -> dict[str, str]:
+        return self._compute.backend.shortcuts.report
 
     async def infer(self, body: dict[str, Any], submission: Submission) -> Piece:
         async with self._using(submission) as host:
@@ -63,7 +65,7 @@ class SharedReplica:
         source = await asyncio.to_thread(fetch, submission, self._artifacts)
         model = await self._on_compute(self._base.adapt, source, submission.settings)
         await self._on_compute(warm_up, model, source)
-        return Host(model, submission.settings.serve.batch_tokens, self._compute)
+        return Host(model, submission.settings.serve.batch_tokens or self._compute.backend.batch_tokens, self._compute)
 
     def _tidy(self, id: str) -> None:
         """Forgets a member that no one is using, if it was evicted or did not load."""
@@ -79,11 +81,8 @@ class SharedReplica:
         return await asyncio.wrap_future(self._compute.submit(work, *arguments))
 
 
-def _empty_base(engine: EngineSettings) -> Any:
-    from modeling import machine
+def _empty_base(engine: EngineSettings, compute: Compute) -> Any:
     from modeling.chat.shared import SharedBase
-    from modeling.network import default_device
 
-    machine.claim(engine.threads)
     gc.freeze()
-    return SharedBase(engine, default_device())
+    return SharedBase(engine, compute.backend)

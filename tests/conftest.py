@@ -7,9 +7,9 @@ for name in [name for name in os.environ if name.startswith(("SEATRIAL_", "RAY_"
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
-import torch  # noqa: E402
 
 from conf.load import load  # noqa: E402
+from modeling.backends.cpu.backend import CpuBackend  # noqa: E402
 from tests import servers, tiny  # noqa: E402
 from tests.gateway import Gateway  # noqa: E402
 from train.loop import Loop  # noqa: E402
@@ -44,7 +44,7 @@ def start_loop(base, tickets):
         defaults += [f"data.train={tickets}"] * (recipe == "decision")
         defaults += "train.steps=4", "train.batch_size=6", "chat.cache_mb=8"
         run = prepare_run(load(recipe, [*defaults, f"out={out}", *overrides]))
-        return Loop(run, Plan.from_json(run.read_plan()), out / "data", torch.device("cpu"))
+        return Loop(run, Plan.from_json(run.read_plan()), out / "data", CpuBackend())
 
     return start
 

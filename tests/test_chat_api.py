@@ -12,6 +12,7 @@ from conf.load import load
 from conf.schema import SloSettings, StressSettings
 from load_tests.report import summarise
 from load_tests.runner import Target, run_locust
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.export import Export
 from modeling.kinds import KINDS
 from modeling.samples import read_samples
@@ -122,7 +123,7 @@ def test_a_hang_up_ends_the_generation_and_a_failure_ends_the_stream(chat):
     assert generation.replies[0].length < 900
 
     with chat.ask(stream=True, max_tokens=900) as stream, pytest.raises(openai.APIError, match="cut off"):
-        chat.model.engine._head = None
+        chat.model.engine._choose = None
         list(stream)
 
 
@@ -160,7 +161,7 @@ def test_best_of_n_returns_what_the_stored_reward_model_likes_best(chatty, tmp_p
     classifier.rename(tmp_path / "gone")
     assert "reward/model.safetensors" in json.loads((tmp_path / "fp4/seatrial.json").read_text())["files"]
 
-    model = kind.serve(stored_source(tmp_path / "fp4"), settings, torch.device("cpu"))
+    model = kind.serve(stored_source(tmp_path / "fp4"), settings, CpuBackend())
     [reply] = model.run([model.encode({"messages": MESSAGES, "max_tokens": 9, "seed": 0, "return_scores": True})])
     candidates = reply["x_candidates"]
     logits = torch.cat([stock(**tiny.tokenizer()(c["text"], return_tensors="pt")).logits for c in candidates])

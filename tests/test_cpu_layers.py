@@ -4,19 +4,21 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conf.schema import EngineSettings
-from modeling.attention import TiledAttention
-from modeling.backbone import TREE_FAMILIES
-from modeling.cpu import functions, layer
-from modeling.cpu.attention import CpuAttention
+from modeling.backends.cpu import functions, layer
+from modeling.backends.cpu.attention import CpuAttention
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.network import load_network
 from modeling.source import open_source
-from modeling.tree import pack
+from modeling.tree.attention import TiledAttention
+from modeling.tree.backbone import TREE_FAMILIES
+from modeling.tree.batch import Batch
+from modeling.tree.packing import pack
 from quant.cpu import jit
 from quant.cpu.jit import supported_isas
 from tests import tiny
 from tests.test_training import gradient
 
-CPU = torch.device("cpu")
+CPU = CpuBackend()
 
 
 def save_with_gains(folder, family, **changes):
@@ -44,8 +46,8 @@ def test_the_attention_kernel_matches_torch_for_any_fresh_tokens_and_slots(isa, 
     for count in (1, 7, len(tree)):
         fresh = np.sort(random.permutation(len(tree))[:count])
         q = torch.randn(count, heads + 1, dim)[:, 1:]
-        expected = TiledAttention(tree, fresh, slots, CPU)(q, k, v, 0.3, window)
-        found = CpuAttention(tree, fresh, slots, CPU, isa)(q, k, v, 0.3, window)
+        expected = TiledAttention(Batch.of(tree, fresh, slots), CPU.device)(q, k, v, 0.3, window)
+        found = CpuAttention(Batch.of(tree, fresh, slots), isa)(q, k, v, 0.3, window)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -80,12 +82,13 @@ def test_the_stack_gives_the_bits_of_its_layers(tmp_path, monkeypatch, family, o
             pool = jit.launcher.__wrapped__()
         monkeypatch.setattr("quant.cpu.program.launcher", lambda: pool)
     source = open_source(save_with_gains(tmp_path, family, hidden_size=80))  # its products are padded
-    stacked, layered = (load_network(source, CPU, EngineSettings(prefix_cache_mb=1)).backbone for _ in range(2))
-    layered._stacks[layered.cache] = None  # both have a cache, since other fresh tokens would round attention otherwise
+    backends = [CpuBackend(), CpuBackend()]
+    backends[1].stack = lambda *_: None  # both have a cache, since other fresh tokens would round attention otherwise
+    stacked, layered = (load_network(source, b, EngineSettings(prefix_cache_mb=1)).backbone for b in backends)
     with torch.no_grad():
         for paths in (bushy_paths(2), [(*path, 5) for path in bushy_paths(2)]):
             assert torch.equal(stacked(paths).states, layered(paths).states)
-    assert stacked._stacks[stacked.cache]
+    assert backends[0].shortcuts.report["native stack"] == "on"
 
 
 @pytest.mark.parametrize("family", layer.FAMILIES)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from conf.errors import CheckError, InputError
 from conf.schema import QuantSettings
 from modeling.agreement import Agreement
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.export import Export
 from modeling.kinds import load_model, outputs, uncached
 from modeling.network import load_network
@@ -33,7 +34,7 @@ def fp4(folder, out, **settings):
 
 @torch.no_grad()
 def our_logits(folder):
-    network = load_network(open_source(folder), torch.device("cpu"), uncached("fp32"))
+    network = load_network(open_source(folder), CpuBackend(), uncached("fp32"))
     return network.backbone([PATH]).states @ network.stock.get_output_embeddings().weight.float().T
 
 

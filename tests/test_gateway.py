@@ -48,7 +48,7 @@ def test_the_unmodified_sdk_gets_the_models_answers(gateway, repeats):
         (json.dumps(REQUEST | {"state": "long " * 2000}), "identity", 413),
         (b" " * (3 << 20), "identity", 413),
         (zstandard.compress(b" " * (64 << 20)), "zstd", 413),
-        (gzip.compress(b" " * (8 << 20)), "gzip", 413),
+        (gzip.compress(b" " * (8 << 20), mtime=0), "gzip", 413),
         (b"not compressed", "zstd", 400),
         (b"{}", "br", 415),
     ],

@@ -8,15 +8,17 @@ import torch
 import transformers
 
 from conf.schema import ChatSettings, EngineSettings
-from modeling.chat import sampling
+from modeling.backends.cpu import sampling
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.chat.kind import load_chat
 from modeling.chat.render import Renderer
 from modeling.chat.request import Sampling
 from modeling.request import RequestError, TooLongError
+from modeling.sampling import Draw
 from modeling.source import open_source
 from tests import tiny
 
-CPU = torch.device("cpu")
+CPU = CpuBackend()
 TEXTS = [ticket["state"] for ticket in tiny.TICKETS[:5]]
 
 
@@ -62,6 +64,18 @@ def test_samples_compute_their_prompt_once_and_each_token_once(tmp_path, family)
     [done] = model.generate([model.encode(ask(TEXTS[0] * 5, temperature=1, n=8, seed=0))])
     assert len({reply.path for reply in done.replies}) == 8
     assert model.backbone.tokens_computed <= len(done.request.prompt) + 8 * 11
+
+
+def test_a_decode_step_packs_no_path_again_and_a_reply_outlasts_its_room(base, monkeypatch):
+    monkeypatch.setattr("modeling.tree.branches.ROOM", 4)
+    model, stock = load(base), transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    generation = model.generation(request := model.encode(ask(TEXTS[0], max_tokens=14)))
+    model.engine.generations.append(generation)
+    model.engine.step()
+    monkeypatch.setattr("modeling.chat.memory.pack", None)
+    model.generate([])
+    expected = stock.generate(torch.tensor([request.prompt]), max_new_tokens=14, do_sample=False)[0].tolist()
+    assert (generation.error, generation.replies[0].path) == (None, tuple(expected))
 
 
 def test_a_next_turn_reuses_the_last_ones_cache(chatty):
@@ -136,10 +150,13 @@ def test_filters_give_the_distribution_of_transformers_warpers(options, warpers)
 
 def test_draws_follow_the_probabilities_and_penalties_count_earlier_tokens():
     logits = np.log(np.array([0.5, 0.3, 0.2], dtype=np.float32))
-    drawn = Counter(sampling.choose(logits, Sampling(), Counter(), (draw + 0.5) / 100) for draw in range(100))
+    drawn = Counter(
+        sampling.choose(logits, Draw(Sampling(), Counter(), (draw + 0.5) / 100)).token for draw in range(100)
+    )
     assert drawn == {0: 50, 1: 30, 2: 20}
     for count, penalties, token in [(1, (0.4, 0), 0), (1, (0.6, 0), 1), (3, (0.4, 0), 0), (3, (0, 0.2), 1)]:
-        assert sampling.choose(logits, Sampling(0, 1, 0, 0, *penalties), Counter({0: count}), 0) == token
+        draw = Draw(Sampling(0, 1, 0, 0, *penalties), Counter({0: count}), 0)
+        assert sampling.choose(logits, draw).token == token
 
 
 def test_text_that_spells_a_control_token_stays_text_and_there_is_one_first_token(base):

@@ -5,11 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conf.errors import InputError
+from modeling.backends.cpu.backend import CpuBackend
 from quant import rounding
 from quant.cpu.rounding import round_block
 from quant.nvfp4 import MAGNITUDES, FP4Weight, round_to_nearest, round_values
 from quant.quantize import dense_layers, quantize
 from tests import tiny
+
+ROUND = CpuBackend().round_block
 
 
 def library_decode(weight):
@@ -54,7 +57,10 @@ def test_each_calibration_step_lowers_the_error_on_new_inputs():
     seen, unseen, weight = torch.randn(4000, 320) @ mixing, torch.randn(1000, 320) @ mixing, torch.randn(96, 320)
     nearest, search, gptq = (
         tiny.relative_error(unseen @ library_decode(packed).T, unseen @ weight.T)
-        for packed in (round_to_nearest(weight), *(f(weight, seen.T @ seen) for f in (rounding.search, rounding.gptq)))
+        for packed in (
+            round_to_nearest(weight),
+            *(f(weight, seen.T @ seen, ROUND) for f in (rounding.search, rounding.gptq)),
+        )
     )
     assert search < 0.92 * nearest
     assert gptq < 0.7 * search
@@ -63,13 +69,13 @@ def test_each_calibration_step_lowers_the_error_on_new_inputs():
 @pytest.mark.parametrize("method", [rounding.search, rounding.gptq])
 def test_a_layer_whose_inputs_are_all_zero_still_quantises(method):
     weight = torch.randn(8, 32)
-    assert tiny.relative_error(method(weight, torch.zeros(32, 32)).expand(), weight) < 0.15
+    assert tiny.relative_error(method(weight, torch.zeros(32, 32), ROUND).expand(), weight) < 0.15
 
 
 def test_layers_that_servers_fuse_share_one_global_scale():
     model = tiny.model()
     model.model.layers[0].mlp.gate_proj.weight.data *= 2
-    weights = quantize(model, None, ["nearest"], [], torch.device("cpu"))["nearest"]
+    weights = quantize(model, None, ["nearest"], [], CpuBackend())["nearest"]
     scale = {name.rpartition(".")[2]: w.global_scale.item() for name, w in weights.items() if ".0." in name}
     assert scale["gate_proj"] == scale["up_proj"] != scale["down_proj"]
     assert scale["q_proj"] == scale["k_proj"] == scale["v_proj"]

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from conf.load import load
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.reload import check_reload
 from tests import tiny
 from tests.test_training import gradient, uneven  # noqa: F401
@@ -37,7 +38,7 @@ def sampled_gradient(loop):
 
 def open_loop(out):
     run = RunFolder(str(out))
-    return Loop(run, Plan.from_json(run.read_plan()), out / "data", torch.device("cpu"))
+    return Loop(run, Plan.from_json(run.read_plan()), out / "data", CpuBackend())
 
 
 def work(rank, root):

@@ -14,7 +14,7 @@ from modeling.reload import check_reload
 from modeling.source import open_source
 from registry.stores import Stores
 from serve.conversion import convert
-from serve.replica import _load
+from serve.replica import Compute, _load
 from serve.shared_replica import SharedReplica
 from tests import tiny
 from tests.command import LOOSE_GATE
@@ -24,7 +24,7 @@ BODY = {"messages": [{"role": "user", "content": "My parcel is late."}], "max_to
 
 @pytest.fixture(autouse=True)
 def leave_this_process_as_it_is(monkeypatch):
-    for name in ("modeling.machine.claim", "modeling.machine.pin_threads", "gc.freeze"):
+    for name in ("modeling.machine.claim", "modeling.backends.cpu.backend.CpuBackend.share_threads", "gc.freeze"):
         monkeypatch.setattr(name, lambda *_: None)
 
 
@@ -49,7 +49,9 @@ def test_each_member_answers_as_it_would_alone_from_the_same_weights(base, tmp_p
     assert len({member.application for member in members}) == 1
     assert stored(base, "bf16", "serve.replicas=2").application != members[0].application
     assert check_reload(artifacts.fetch(members[1].id, members[1].artifact_hash), "fp32") < 1e-4
-    alone = [model.run([model.encode(BODY)])[0] for model in (_load(member, artifacts) for member in members)]
+    alone = [
+        model.run([model.encode(BODY)])[0] for model in (_load(member, artifacts, Compute(None)) for member in members)
+    ]
     assert len({json.dumps(reply) for reply in alone}) == 3
 
     async def use():

@@ -5,9 +5,9 @@ import tarfile
 from pathlib import Path
 
 import pytest
-import torch
 
 from conf.errors import InputError
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.reload import check_reload
 from registry.preferences import Preferences
 from registry.store import Registry
@@ -39,7 +39,7 @@ def test_a_model_folder_gives_the_outputs_that_it_recorded(folder):
 
 def test_a_finished_run_passes_its_audit_and_a_paused_one_goes_on():
     run = RunFolder("paused")
-    Loop(run, Plan.from_json(run.read_plan()), Path("paused/data"), torch.device("cpu")).train({"worker": "x"})
+    Loop(run, Plan.from_json(run.read_plan()), Path("paused/data"), CpuBackend()).train({"worker": "x"})
     assert run.read_log("workers.jsonl")[-1]["resumed_from"] == 1
     assert audit(run).problems == audit(RunFolder("joint")).problems == []
 

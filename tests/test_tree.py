@@ -5,13 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conf.schema import EngineSettings
-from modeling.attention import TiledAttention
-from modeling.backbone import TREE_FAMILIES, Backbone
-from modeling.prefix_cache import PrefixCache
-from modeling.tree import pack, tree_size
+from modeling.backends.cpu.backend import CpuBackend
+from modeling.tree.attention import TiledAttention
+from modeling.tree.backbone import TREE_FAMILIES, Backbone
+from modeling.tree.batch import Batch
+from modeling.tree.cache import PrefixCache
+from modeling.tree.packing import pack, tree_size
 from tests import tiny
 
-CPU = torch.device("cpu")
+CPU = CpuBackend()
 forests = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tuple), min_size=1, max_size=9)
 
 
@@ -33,7 +35,6 @@ def test_each_distinct_prefix_is_one_token_that_sees_exactly_its_path(paths):
         assert list(tree.positions[row]) == list(range(len(path)))
         for depth, token in enumerate(row):
             assert [j for j in range(len(tree)) if j <= token < tree.ends[j]] == list(row[: depth + 1])
-            assert list(tree.ancestors(token)) == list(row[:depth])
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -59,8 +60,7 @@ def test_every_family_that_takes_trees_is_tested():
 def test_attention_cost_follows_the_tree_and_not_the_square_of_the_batch():
     def pairs(rows):
         tree = pack([(row, *range(40)) for row in range(rows)])
-        everything = np.arange(len(tree))
-        attention = TiledAttention(tree, everything, everything, CPU)
+        attention = TiledAttention(Batch.of(tree), CPU.device)
         return sum(q * k for q, k in zip(attention._queries, attention._keys, strict=True))
 
     assert pairs(1000) < 11 * pairs(100)
@@ -95,7 +95,23 @@ def test_a_slot_always_holds_the_prefix_that_it_is_found_under(batches, capacity
     cache, contents = PrefixCache(capacity, 1), {}
     for tree in (tree for tree in map(pack, batches) if len(tree) <= capacity):
         slots, fresh = cache.claim(tree)
-        prefixes = [tuple(tree.tokens[[*tree.ancestors(token), token]]) for token in range(len(tree))]
+        prefixes = [tuple(tree.tokens[tree.rows[o][: p + 1]]) for o, p in zip(tree.owners, tree.positions, strict=True)]
         contents |= {slots[token]: prefixes[token] for token in fresh}
         assert [contents[slot] for slot in slots] == prefixes
         assert slots.max() < capacity
+
+
+@given(st.lists(forests, min_size=2, max_size=8))
+def test_a_running_reply_keeps_its_slots_whatever_else_passes_through_the_cache(batches):
+    cache = PrefixCache(70, 1)
+    cache.claim(pack([path := (0, 1, 2)]))
+    [cursor] = cache.follow(path, [()])
+    slots = cache.find(path)
+    for token, paths in enumerate(batches):
+        cache.claim(pack([(9 + token, *other) for other in paths[:8]]))
+        slots.append(cache.extend(cursor, token))
+        path = (*path, token)
+        assert cache.find(path) == slots
+    cache.release(cursor)
+    cache.claim(pack([tuple(range(100, 170))]))
+    assert cache.find(path) == []

@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from modeling import looped
-from modeling.samples import SAMPLES
 
 looped.register()
 
@@ -48,7 +47,8 @@ FAMILIES = {
     "gpt_neox": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
 
-TICKETS = [json.loads(line) for line in (SAMPLES / "decision_train.jsonl").read_text().splitlines()]
+# Model-written, like the sample, but from so few sentences that a tiny model can learn them.
+TICKETS = [json.loads(line) for line in Path(__file__).with_name("tickets.jsonl").read_text().splitlines()]
 REQUESTS = [{"state": row["state"], "questions": row["questions"]} for row in TICKETS]
 
 

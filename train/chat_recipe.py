@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from conf.errors import InputError
 from conf.schema import Settings
+from modeling.backends.base import Backend
 from modeling.chat.model import ChatModel
 from modeling.chat.output import OutputLayer
 from modeling.chat.render import Renderer, Turn
 from modeling.chat.request import Messages
 from modeling.source import Source
-from modeling.tree import tree_size
+from modeling.tree.packing import tree_size
 from train import tuning
 from train.recipe import Group, Recipe
 from train.schedule import Schedule
@@ -26,17 +28,22 @@ SCORED_ROWS = 16  # in one pass
 class ChatRecipe(Recipe):
     kind = "chat"
 
-    def __init__(self, settings: Settings, base: Source, device: torch.device, trees: bool = True) -> None:
-        super().__init__(settings, base, device)
+    def __init__(self, settings: Settings, base: Source, backend: Backend, trees: bool = True) -> None:
+        super().__init__(settings, base, backend)
         self.settings = settings
-        self.tuned = tuning.Tuned(settings, base, device, trees, classifier=self.kind == "reward")
-        self.model = self.build(base, device)
+        self.tuned = tuning.Tuned(settings, base, backend, trees, classifier=self.kind == "reward")
+        self.model = self.build(base, backend)
         self.schedule = settings.train.schedule
 
-    def build(self, base: Source, device: torch.device) -> Any:
+    def build(self, base: Source, backend: Backend) -> Any:
         network, sharded = self.tuned.network, self.settings.train.strategy == "fsdp"
-        head = OutputLayer(network.stock, device, tuning.activations(self.settings, device), sharded)
-        return ChatModel(network, head, base, self.settings.chat)
+        # A graph would hold the addresses of weights that training replaces.
+        engine = replace(
+            self.settings.engine, activations=tuning.activations(self.settings, backend), cuda_graphs=False
+        )
+        return ChatModel(
+            network, OutputLayer(network.stock, backend, engine, sharded), base, self.settings.chat, engine
+        )
 
     @property
     def apart(self) -> bool:

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from conf.errors import InputError
+from modeling.backends.base import Backend
 from train import parallel
 from train.run_folder import CHECKPOINTS, RunFolder
 
@@ -30,7 +31,7 @@ class State:
     before: Any = None  # the untrained model's figures
 
 
-def save(run: RunFolder, state: State) -> None:
+def save(run: RunFolder, state: State, backend: Backend) -> None:
     tensors = {}
     for name, parameter in state.parameters.items():
         tensors[f"parameter/{name}"] = parallel.whole(parameter).cpu()
@@ -41,7 +42,7 @@ def save(run: RunFolder, state: State) -> None:
         "position": state.position,
         "before": state.before,
         "scheduler": state.scheduler.state_dict(),
-        "random": parallel.gather(_random_state()),
+        "random": parallel.gather(_random_state(backend)),
     }
     if parallel.rank() == 0:
         with run.new_file(f"{CHECKPOINTS}/step-{state.step:09}.safetensors") as path:
@@ -50,7 +51,7 @@ def save(run: RunFolder, state: State) -> None:
             (run / CHECKPOINTS / name).unlink()
 
 
-def restore(run: RunFolder, state: State) -> None:
+def restore(run: RunFolder, state: State, backend: Backend) -> None:
     """Brings `state` to the latest checkpoint, if there is one."""
     if not (names := parallel.gather(_names(run))[0]):
         return
@@ -75,27 +76,27 @@ def restore(run: RunFolder, state: State) -> None:
     for group, rate in zip(state.optimizer.param_groups, state.scheduler.get_last_lr(), strict=True):
         group["lr"] = rate
     state.step, state.position, state.before = progress["step"], progress["position"], progress["before"]
-    _set_random_state(progress["random"][parallel.rank()])
+    _set_random_state(progress["random"][parallel.rank()], backend)
 
 
 def _names(run: RunFolder) -> list[str]:
     return sorted(path.name for path in (run / CHECKPOINTS).glob("step-*.safetensors"))
 
 
-def _random_state() -> dict[str, Any]:
+def _random_state(backend: Backend) -> dict[str, Any]:
     name, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
         "numpy": [name, np.asarray(keys).tolist(), *rest],
         "cpu": torch.get_rng_state().tolist(),
-        "cuda": torch.cuda.get_rng_state().tolist() if torch.cuda.is_available() else None,
+        "cuda": backend.random_state(),
     }
 
 
-def _set_random_state(stored: dict[str, Any]) -> None:
+def _set_random_state(stored: dict[str, Any], backend: Backend) -> None:
     version, keys, gaussian = stored["python"]
     random.setstate((version, tuple(keys), gaussian))
     np.random.set_state(tuple(stored["numpy"]))
     torch.set_rng_state(torch.tensor(stored["cpu"], dtype=torch.uint8))
-    if stored["cuda"] and torch.cuda.is_available():
-        torch.cuda.set_rng_state(torch.tensor(stored["cuda"], dtype=torch.uint8))
+    if stored["cuda"]:
+        backend.set_random_state(stored["cuda"])

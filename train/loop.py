@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from conf.errors import CheckError
-from modeling import machine
+from modeling.backends.base import Backend
 from modeling.manifest import Manifest
 from modeling.reload import record_examples
 from modeling.samples import MAX_CALIBRATION, MAX_VALIDATION, Samples
@@ -27,19 +27,19 @@ from train.tuning import activations
 
 
 class Loop:
-    def __init__(self, run: RunFolder, plan: Plan, data: Path, device: torch.device) -> None:
-        self.run, self.plan, self.device = run, plan, device
+    def __init__(self, run: RunFolder, plan: Plan, data: Path, backend: Backend) -> None:
+        self.run, self.plan, self.backend = run, plan, backend
         self.settings = plan.settings.train
         self.rows = plan.splits(data)
         self.base = open_source(plan.settings.model.base, plan.settings.model.revision)
 
         _seed(self.settings.seed)  # the same initial weights on every worker
-        self.recipe = RECIPES[plan.settings.recipe](plan.settings, self.base, device)
+        self.recipe = RECIPES[plan.settings.recipe](plan.settings, self.base, backend)
         _seed(self.settings.seed + 1 + parallel.rank())  # and different dropout
         for name, group in self.recipe.groups().items():
             for parameter in group.parameters:
                 parameter.requires_grad_(name in plan.groups)
-        self.parallel = parallel.Parallel(self.recipe, self.settings, device)
+        self.parallel = parallel.Parallel(self.recipe, self.settings, backend)
         self.groups = {name: group for name, group in self.recipe.groups().items() if name in plan.groups}
 
         optimizer = torch.optim.AdamW(
@@ -55,7 +55,7 @@ class Loop:
     def train(self, worker: dict[str, Any], pause_at: int | None = None) -> None:
         """Trains from the latest checkpoint. `worker` identifies this process in the records."""
         state, initial = self.state, self._hashes()
-        checkpoint.restore(self.run, state)
+        checkpoint.restore(self.run, state, self.backend)
         attempt = self._sign_in(worker)
         try:
             state.before = state.before or self._metrics("validation")
@@ -63,11 +63,11 @@ class Loop:
                 self.recipe.train()
                 self._record(self.step(), attempt, worker)
                 if state.step % self.settings.checkpoint_every == 0 or state.step == last:
-                    checkpoint.save(self.run, state)
+                    checkpoint.save(self.run, state, self.backend)
             if not pause_at:
                 self._finish(initial)
         except PausedError as error:
-            checkpoint.save(self.run, state)
+            checkpoint.save(self.run, state, self.backend)
             raise CheckError(f"{error} Once that is mended, the same command resumes at step {state.step}.") from None
 
     def step(self) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class Loop:
             "rematerialize": self.parallel.rematerialized,
             "scheduler_step": state.scheduler.last_epoch,
             "seconds": time.perf_counter() - started,
-            "memory": machine.peak_memory(self.device),
+            "memory": self.backend.peak_memory(),
         }
 
     def _sign_in(self, worker: dict[str, Any]) -> int:
@@ -104,7 +104,7 @@ class Loop:
         earlier = self.run.read_log(files.WORKERS)
         attempt = parallel.gather(1 + max((record["attempt"] for record in earlier), default=0))[0]
         mine = {"attempt": attempt, "rank": parallel.rank(), "resumed_from": self.state.step, **worker}
-        records = parallel.gather(mine | {"device": machine.describe(self.device)})
+        records = parallel.gather(mine | {"device": self.backend.describe()})
         if parallel.rank() == 0:
             # Receipts of the steps since the checkpoint stay, as evidence. Their curve is drawn again.
             kept = [row for row in self.run.read_log(files.METRICS) if row["global_step"] <= self.state.step]
@@ -180,10 +180,16 @@ class Loop:
             samples.write(folder)
             base = self.base.base, self.base.base_revision
             Manifest(self.recipe.kind, *base, self.plan.data["train"].hash, examples).write(folder)
-        computed_in = activations(self.plan.settings, self.device)
+        computed_in = activations(self.plan.settings, self.backend)
         self.run.write(
             files.RESULT,
-            {"metrics": metrics, "hashes": hashes, "head_drift": drift, "activations": computed_in},
+            {
+                "metrics": metrics,
+                "hashes": hashes,
+                "head_drift": drift,
+                "activations": computed_in,
+                "repeat_tolerance": self.backend.repeat_tolerance,
+            },
         )
 
 

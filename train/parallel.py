@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mes
 from torch.utils.checkpoint import checkpoint
 
 from conf.schema import TrainSettings
+from modeling.backends.base import Backend
 from train.data.order import share_out
 from train.data.staging import Row, Rows
 from train.recipe import PausedError, Recipe
@@ -70,11 +71,11 @@ def digest(tensors: Iterable[Tensor]) -> str:
 
 
 class Parallel:
-    def __init__(self, recipe: Recipe, settings: TrainSettings, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, settings: TrainSettings, backend: Backend) -> None:
         self.recipe = recipe
         self._most_rows = settings.micro_batch_size or -(-settings.batch_size // workers())
-        bf16 = settings.precision == "bf16" or (settings.precision == "auto" and device.type == "cuda")
-        self._autocast = functools.partial(torch.autocast, device.type, torch.bfloat16, enabled=bf16)
+        precision = backend.training_precision if settings.precision == "auto" else settings.precision
+        self._autocast = functools.partial(backend.autocast, precision == "bf16")
         self.passes = len(share_out(settings.batch_size, workers(), 0, self._most_rows))  # in a step
         self._block_calls = 0
         self.rematerialized = False  # as observed in the last step, whatever the settings say
@@ -85,7 +86,7 @@ class Parallel:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         self._module: nn.Module = recipe
         if settings.strategy == "fsdp":
-            mesh = init_device_mesh(device.type, (workers(),))
+            mesh = init_device_mesh(backend.device.type, (workers(),))
             for module in (*layers, recipe.model):
                 fully_shard(module, mesh=mesh, reshard_after_forward=True)
             register_fsdp_forward_method(recipe.model, "outputs")

@@ -7,7 +7,7 @@ import logging
 import math
 import shutil
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,9 @@ log = logging.getLogger("seatrial")
 
 SPLITS = "train", "validation", "test"
 STEP_TOKENS, STEP_ROWS = 640, (8, 64)  # so that a step takes about as long on any data
+LEAST_STEPS = 200  # a GPU gets larger batches only while the run keeps so many
 # These cannot change the weights.
-_FREE = "train.checkpoint_every", "train.eval_every", "train.max_failures", "rl.reward_timeout_s"
+_FREE = "train.checkpoint_every", "train.eval_every", "train.max_failures", "train.gpus", "rl.reward_timeout_s"
 _FROZEN = "recipe", "model.", "data.", "train.", "image.", "fusion.", "dpo.", "rl.", "chat.template"
 
 
@@ -39,6 +40,7 @@ class Plan:
     settings: Settings  # with the steps, the batch size, the schedule and the base's revision filled in
     data: dict[str, Staged]
     groups: tuple[str, ...]  # the parameter groups that are trained
+    resizable: bool = False  # the user set neither the batch size nor the steps
 
     @property
     def steps(self) -> int:
@@ -51,12 +53,26 @@ class Plan:
             "settings": flatten(self.settings),
             "data": {split: asdict(staged) for split, staged in self.data.items()},
             "groups": self.groups,
+            "resizable": self.resizable,
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
         data = {split: Staged(**staged) for split, staged in stored["data"].items()}
-        return cls(restore(stored["settings"]), data, tuple(stored["groups"]))
+        return cls(restore(stored["settings"]), data, tuple(stored["groups"]), stored.get("resizable", False))
+
+    def resized(self, batch_size: int, steps: int) -> "Plan":
+        train = replace(self.settings.train, batch_size=batch_size, steps=steps)
+        return replace(self, settings=replace(self.settings, train=train))
+
+    def for_device(self, rows: Rows, step_tokens: int) -> "Plan":
+        """Returns the plan with batches of up to `step_tokens`, where its size was left open."""
+        train = self.settings.train
+        seen = (train.epochs or 1) * len(rows)
+        batch_size = int(min(step_tokens / rows.column("tokens").mean(), seen / LEAST_STEPS, len(rows)))
+        if not self.resizable or batch_size <= train.batch_size:
+            return self
+        return self.resized(batch_size, math.ceil(seen / batch_size))
 
     def frozen(self) -> dict[str, Any]:
         """What a resumed run must share with its first start. Of a file, that is its rows and not its path."""
@@ -81,13 +97,14 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
     if data.train is None:
         sample = intake.sample()
         data.train, data.test, train.epochs = sample["train"], data.test or sample.get("test"), train.epochs or 1
+        train.batch_size = train.batch_size or intake.sample_batch_size
     # An adapter's folder names its own base. Its hash stands in for a revision.
     start = base.adapter and (str(base.adapter), f"sha256:{sha256(base.adapter / ADAPTER_WEIGHTS)}")
     settings.model.base, settings.model.revision = start or (base.base, base.base_revision)
     train.schedule = intake.schedule
     names = {split: name for split in SPLITS if (name := getattr(data, split))}
     staged = {s: stage(name, intake.read, intake.measure, folder / f"{s}.arrow") for s, name in names.items()}
-    plan = Plan(settings, staged, intake.groups)
+    plan = Plan(settings, staged, intake.groups, resizable=not (train.batch_size or train.steps))
     rows = plan.splits(folder)
     if not len(rows["train"]):
         raise InputError(f"{data.train} has one row, and validation needs it: add more rows.")
@@ -116,7 +133,10 @@ def prepare_run(settings: Settings) -> RunFolder:
 
 def open_run(run: RunFolder, plan: Plan, staged: Path) -> None:
     if stored := run.read_plan():
-        before, now = Plan.from_json(stored).frozen(), plan.frozen()
+        first = Plan.from_json(stored)
+        if first.resizable and plan.resizable:  # its first start sized it for its device
+            plan = plan.resized(first.settings.train.batch_size, first.steps)
+        before, now = first.frozen(), plan.frozen()
         if changed := [f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]]:
             raise InputError(f"{run.location} holds another run ({'; '.join(changed)}): undo that, or set a new out.")
     elif (run / "").is_file() or any((run / name).exists() for name in files.CONTENTS):

@@ -18,20 +18,21 @@ from conf.home import home
 from conf.load import flatten
 from conf.schema import Settings
 from modeling import machine
+from modeling.placement import Placer
 from train import run_folder as files
 from train.data.staging import Rows
 from train.plan import Plan, make_plan, open_run
 from train.run_folder import RunFolder
+from train.sizing import sized_for
 from train.trainer import fit, train
 
 log = logging.getLogger("seatrial")
 
 STEPS = 3
 REPORT = "probe.json"
-GPU_TOLERANCE = 1e-5  # on a GPU, sums come in no fixed order; on a CPU the weights must be equal
 
 
-def probe(settings: Settings, cluster: Callable[[], AbstractContextManager[Any]]) -> dict[str, Any]:
+def probe(settings: Settings, cluster: Callable[[], AbstractContextManager[Any]], placer: Placer) -> dict[str, Any]:
     """Returns the report, which is also written when the probe fails. Bad input is raised after that."""
     out = RunFolder(settings.out or str(home() / "probes" / (settings.name or settings.recipe)))
     report: dict[str, Any] = {"status": "failed", "report": str(out / REPORT), "versions": machine.versions()}
@@ -40,7 +41,8 @@ def probe(settings: Settings, cluster: Callable[[], AbstractContextManager[Any]]
         with tempfile.TemporaryDirectory() as scratch:
             plan = make_plan(settings, Path(scratch))
             with cluster(), out.new_folder("probe-runs"):
-                _probe(plan, Path(scratch), f"{out.location}/probe-runs", report)
+                plan = sized_for(plan, plan.splits(Path(scratch))["train"], placer)
+                _probe(plan, Path(scratch), f"{out.location}/probe-runs", report, placer)
         report["status"] = "passed"
     except Exception as error:
         report["error"] = str(error) if isinstance(error, CheckError | InputError) else repr(error)
@@ -51,7 +53,7 @@ def probe(settings: Settings, cluster: Callable[[], AbstractContextManager[Any]]
     return report
 
 
-def _probe(full: Plan, staged: Path, location: str, report: dict[str, Any]) -> None:
+def _probe(full: Plan, staged: Path, location: str, report: dict[str, Any], placer: Placer) -> None:
     rows = full.splits(staged)["train"]
     tokens = rows.column("tokens")
     longest = rows.select(np.argsort(-tokens, kind="stable")[: full.settings.train.batch_size])
@@ -73,7 +75,7 @@ def _probe(full: Plan, staged: Path, location: str, report: dict[str, Any]) -> N
     for name, groups in phases.items():
         straight, phase = start(name, groups), report["phases"].setdefault(name, {})
         try:
-            result = train(straight)
+            result = train(straight, placer)
         finally:
             phase["steps"] = straight.read_log(files.METRICS)
             report["device"] = next((record["device"] for record in straight.read_log(files.WORKERS)), None)
@@ -83,10 +85,10 @@ def _probe(full: Plan, staged: Path, location: str, report: dict[str, Any]) -> N
         ]:
             raise CheckError(f"After {STEPS} steps the parameters of '{still[0]}' are as they began.")
 
-    fit(resumed := start("resumed", plan.groups), pause_at=STEPS - 1)
-    train(resumed)
+    fit(resumed := start("resumed", plan.groups), placer, pause_at=STEPS - 1)
+    train(resumed, placer)
     report["resume_difference"] = difference = _largest_difference(straight, resumed)
-    if not difference <= (GPU_TOLERANCE if "peak_allocated_bytes" in phase["steps"][0] else 0):
+    if not difference <= result["repeat_tolerance"]:
         raise CheckError(f"{STEPS} steps straight and {STEPS - 1} + 1 on fresh workers differ by {difference:.2g}.")
 
     # The first step pays for start-up. An ordinary batch has fewer tokens than the longest rows.

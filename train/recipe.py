@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from conf.errors import CheckError
 from conf.schema import Settings
+from modeling.backends.base import Backend
 from modeling.source import Source
 from quant.layers import blocks
 from train.data.staging import Measure, Reader, Row, Rows
@@ -36,6 +36,7 @@ class Intake:
     schedule: str  # the one that the base allows: prefix or plain
     groups: tuple[str, ...]  # the names of the parameter groups
     sample: Callable[[], dict[str, str]]  # split -> file, for a run without `data.train`
+    sample_batch_size: int = 0  # for that run, where its one epoch needs more steps than the usual size gives
 
 
 class Recipe(nn.Module, ABC):
@@ -45,7 +46,7 @@ class Recipe(nn.Module, ABC):
     tokens: int = 0  # computed so far
 
     @abstractmethod
-    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
+    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
         super().__init__()
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import uuid
@@ -17,14 +18,18 @@ import pyarrow.fs
 import ray
 import ray.train
 import ray.train.torch
+import torch
 
 from conf.errors import CheckError, InputError, shortage
 from conf.schema import EngineSettings
 from modeling import machine
+from modeling.backends.select import default_backend
 from modeling.kinds import kind_of, load_model
+from modeling.placement import Placer
 from modeling.reload import check_reload
 from modeling.source import stored_source
 from train import run_folder as files
+from train import sizing
 from train.audit import audit
 from train.loop import Loop
 from train.plan import Plan
@@ -34,38 +39,44 @@ from train.run_folder import RunFolder
 
 log = logging.getLogger("seatrial")
 
+START_ATTEMPT_S = 60  # how long Ray Train waits for its workers before it tries again
 
-def train(run: RunFolder) -> dict[str, Any]:
+
+def train(run: RunFolder, placer: Placer) -> dict[str, Any]:
     """Finishes the run, from wherever it stands. Returns its result."""
     with _only_trainer(run):
         if not run.read(files.RESULT):
-            fit(run)
+            fit(run, placer)
         result = run.read(files.RESULT)
         if problems := audit(run).problems:
             raise CheckError(f"The run in {run.location} failed its audit. {problems[0]}")
-        result["reload_difference"] = _in_fresh_process(lambda: _reload(run, result["activations"]))
+        gpus = sizing.reserve_inference(Plan.from_json(run.read(files.PLAN)), "the reload check", placer)
+        result["reload_difference"] = _in_fresh_process(lambda: _reload(run, result["activations"]), gpus)
         run.write(files.RESULT, result)
     return result
 
 
-def fit(run: RunFolder, pause_at: int | None = None) -> None:
-    plan = Plan.from_json(run.read(files.PLAN))
-    settings, resources = plan.settings.train, ray.cluster_resources()
-    unit = "GPU" if resources.get("GPU") else "CPU"
-    if settings.workers > resources.get(unit, 0):
-        raise InputError(f"train.workers={settings.workers}, but the cluster has {resources.get(unit, 0):g} {unit}s.")
+def fit(run: RunFolder, placer: Placer, pause_at: int | None = None) -> None:
+    plan, gpus = sizing.reserve_workers(run, placer)
+    settings, cpus = plan.settings.train, ray.cluster_resources().get("CPU", 0)
+    if not gpus and settings.workers > cpus:
+        raise InputError(f"train.workers={settings.workers}, but the cluster has {cpus:g} CPUs.")
     (run / files.ERROR).unlink(missing_ok=True)
     scratch = run / f".ray-{uuid.uuid4().hex[:8]}"  # Ray's own bookkeeping; the checkpoints are ours
     remote = None if run.is_local else pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(scratch.fs))
+    start_attempts = math.ceil(plan.settings.serve.start_timeout_s / START_ATTEMPT_S)  # Ray would try for ever
     trainer = ray.train.torch.TorchTrainer(
         _work,
         train_loop_config={"run": run.location, "pause_at": pause_at},
-        scaling_config=ray.train.ScalingConfig(num_workers=settings.workers, use_gpu=unit == "GPU"),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=settings.workers, use_gpu=bool(gpus), resources_per_worker={"GPU": gpus} if gpus else None
+        ),
+        torch_config=ray.train.torch.TorchConfig(backend=_collectives(gpus)),
         run_config=ray.train.RunConfig(
             name=scratch.name,
             storage_path=scratch.parent.path,
             storage_filesystem=remote,
-            failure_config=ray.train.FailureConfig(max_failures=settings.max_failures),
+            failure_config=ray.train.FailureConfig(settings.max_failures, controller_failure_limit=start_attempts),
         ),
     )
     try:
@@ -83,6 +94,11 @@ def fit(run: RunFolder, pause_at: int | None = None) -> None:
             leftover.fs.rm(leftover.path, recursive=True)
     if failure := run.read(files.ERROR):
         raise (InputError if failure["bad_input"] else CheckError)(failure["message"])
+
+
+def _collectives(gpus: float) -> str:
+    """Ray would take NCCL wherever it counts a GPU. All nodes run one build of torch, which may have none."""
+    return "nccl" if gpus and torch.distributed.is_nccl_available() else "gloo"
 
 
 def _off_the_main_thread(work: Callable[[], Any]) -> None:
@@ -114,7 +130,7 @@ def _work(config: dict[str, Any]) -> None:
     }
     try:
         with run.local(files.DATA) as data:
-            Loop(run, Plan.from_json(stored), data, ray.train.torch.get_device()).train(worker, config["pause_at"])
+            Loop(run, Plan.from_json(stored), data, default_backend()).train(worker, config["pause_at"])
     except (InputError, CheckError) as error:  # a new worker would only meet the same
         run.write(files.ERROR, {"message": str(error), "bad_input": isinstance(error, InputError)})
     except Exception as error:
@@ -125,7 +141,9 @@ def _work(config: dict[str, Any]) -> None:
         )  # on a full disk this raises, and `fit` sees why
 
 
-def score(run: RunFolder, exports: Sequence[Callable[[], Path]], engine: EngineSettings) -> list[dict[str, float]]:
+def score(
+    run: RunFolder, exports: Sequence[Callable[[], Path]], engine: EngineSettings, placer: Placer
+) -> list[dict[str, float]]:
     """The run's final figures again, for exports of its model. Each callable gives its folder on any node."""
 
     def work(fetch: Callable[[], Path]) -> dict[str, float]:
@@ -138,10 +156,11 @@ def score(run: RunFolder, exports: Sequence[Callable[[], Path]], engine: EngineS
             rows = plan.splits(data)
             return recipe.score(model, rows.get("test") or rows["validation"], plan.settings)
 
-    if run.is_local and not ray.cluster_resources().get("GPU"):
+    gpus = sizing.reserve_inference(Plan.from_json(run.read(files.PLAN)), "scoring", placer)
+    if run.is_local and not gpus:
         machine.claim()
         return list(map(work, exports))
-    return _in_fresh_process(lambda: list(map(work, exports)))
+    return _in_fresh_process(lambda: list(map(work, exports)), gpus)
 
 
 def _reload(run: RunFolder, activations: str) -> float:
@@ -152,8 +171,8 @@ def _reload(run: RunFolder, activations: str) -> float:
             raise CheckError(f"The saved model does not reload. {error}") from None
 
 
-def _in_fresh_process(work: Callable[[], Any]) -> Any:
-    @ray.remote(max_calls=1, num_cpus=0, num_gpus=0.001 if ray.cluster_resources().get("GPU") else 0)
+def _in_fresh_process(work: Callable[[], Any], gpus: float) -> Any:
+    @ray.remote(max_calls=1, num_cpus=0, num_gpus=gpus)
     def task() -> Any:
         machine.claim()
         return work()

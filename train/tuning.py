@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 from conf.errors import InputError
-from conf.schema import Settings
+from conf.schema import EngineSettings, Settings
 from modeling import adapter
-from modeling.backbone import Backbone, takes_trees
+from modeling.backends.base import Backend
 from modeling.kinds import uncached
 from modeling.network import Network, load_config, load_weights, place
 from modeling.source import Source
+from modeling.tree.backbone import Backbone, takes_trees
 from quant.checkpoint import is_fp4
 
 
@@ -28,28 +29,30 @@ def check_base(settings: Settings, base: Source, may_be_full: bool = False) -> s
     return settings.train.schedule if takes_trees(load_config(base).get_text_config()) else "plain"
 
 
-def activations(settings: Settings, device: torch.device) -> str:
+def activations(settings: Settings, backend: Backend) -> str:
     """How the base computes outside autocast, and so how the reload check must run it."""
-    return "fp32" if device.type == "cpu" or settings.train.precision == "fp32" or settings.model.full else "bf16"
+    wide = backend.computes_in_fp32(EngineSettings()) or settings.train.precision == "fp32" or settings.model.full
+    return "fp32" if wide else "bf16"
 
 
 class Tuned:
     def __init__(
-        self, settings: Settings, base: Source, device: torch.device, trees: bool, classifier: bool = False
+        self, settings: Settings, base: Source, backend: Backend, trees: bool, classifier: bool = False
     ) -> None:
-        stock, engine = load_weights(base, classifier), uncached(activations(settings, device))
+        stock, engine = load_weights(base, classifier), uncached(activations(settings, backend))
         decoder, self._base, self._template = stock.get_decoder(), base, settings.chat.template
         if settings.model.full:
-            for name, parameter in stock.to(device, torch.float32).named_parameters():
+            for name, parameter in stock.to(backend.device, torch.float32).named_parameters():
                 parameter.requires_grad_("early_exit_gate" not in name)  # no loss here reaches a looped model's gate
         elif settings.train.strategy == "ddp":
-            place(decoder, device, engine, fuse=False)
+            place(decoder, backend, engine, fuse=False)
         elif engine.activations == "fp32":  # FSDP shards plain parameters, and moves each shard itself
             decoder.float()
         if classifier:
-            stock.score.to(device, torch.float32)
+            stock.score.to(backend.device, torch.float32)
         self._adapter = None if settings.model.full else adapter.Trainable(stock, settings.model, base)
-        self.network = Network(stock, Backbone(decoder, device, trees))
+        self.network = Network(stock, Backbone(decoder, backend, trees))
+        self.network.backbone.accelerate_training(settings.engine)
 
     def train(self, mode: bool) -> None:
         if self._adapter:

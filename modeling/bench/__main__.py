@@ -16,7 +16,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seconds", type=float, default=measure.MIN_SECONDS, help="least time for each batch size")
     parser.add_argument("--json", type=Path, help="write every measurement here")
     for option in OPTIONS:
-        parser.add_argument(f"--{option.replace('_', '-')}", action="store_true", help=f"turn on engine.{option}")
+        parser.add_argument(
+            f"--{option.replace('_', '-')}", action=argparse.BooleanOptionalAction, help=f"set engine.{option}"
+        )
     given = parser.parse_args(arguments)
     if not given.config.exists():
         parser.error(f"There is no {given.config}.")

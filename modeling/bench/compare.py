@@ -13,9 +13,11 @@ import torch
 from conf.schema import EngineSettings
 from modeling import machine
 from modeling.agreement import Agreement
+from modeling.backends.base import Backend
 from modeling.bench.measure import MIN_SECONDS, measure
 from modeling.bench.subjects import Subject, from_config, from_folder
 from modeling.kind import Fidelity
+from modeling.kinds import uncached
 
 
 def bare_config(name: str) -> Path | None:
@@ -35,13 +37,13 @@ def compare_random(config: Path, engine: EngineSettings, seconds: float = MIN_SE
     loaders = {
         "bf16": partial(from_config, config, False, False, engine),
         "fp4": partial(from_config, config, True, False, engine),
-        "fp4_padded": partial(from_config, config, True, True, EngineSettings()),
+        "fp4_padded": partial(from_config, config, True, True, uncached()),
     }
     return _compare(dict(loaders), Agreement, engine, seconds) | {"weights": "random"}
 
 
 def _compare(
-    loaders: dict[str, Callable[[torch.device], Subject]],
+    loaders: dict[str, Callable[[Backend], Subject]],
     fidelity: type[Fidelity],
     engine: EngineSettings,
     seconds: float = MIN_SECONDS,

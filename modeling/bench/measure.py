@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from modeling import machine
+from modeling.backends.base import Backend
+from modeling.backends.select import default_backend
 from modeling.bench.subjects import Subject
-from modeling.network import default_device
 from quant.layers import blocks, linears
 from quant.swap import kernels_in
 
@@ -19,19 +19,20 @@ BATCH_SIZES = 1, 8
 MIN_PASSES, MIN_SECONDS = 3, 6.0  # for each batch size, after one pass to warm up
 
 
-def measure(load: Callable[[torch.device], Subject], threads: int | None, least_s: float) -> dict[str, Any]:
+def measure(load: Callable[[Backend], Subject], threads: int | None, least_s: float) -> dict[str, Any]:
     machine.claim(threads)
-    device = default_device()
-    before, started = _resident(device), time.perf_counter()
-    subject = load(device)
+    backend = default_backend()
+    before, started = _resident(backend), time.perf_counter()
+    subject = load(backend)
     load_s = time.perf_counter() - started
     outputs = [row.tolist() for item in subject.inputs for row in subject.run([item])]
     layers = [layer for block in blocks(subject.decoder).values() for layer in linears(block).values()]
     result = {
-        "device": machine.describe(device),
+        "device": backend.describe(),
         "kernels": sorted({kernel for layer in layers for kernel in kernels_in(layer)}),
+        "shortcuts": backend.shortcuts.report,
         "load_s": load_s,
-        "resident_bytes": _resident(device) - before,
+        "resident_bytes": _resident(backend) - before,
         "weight_bytes": _bytes([subject.decoder]),
         "linear_bytes": _bytes(layers),
         "outputs": outputs,
@@ -39,7 +40,7 @@ def measure(load: Callable[[torch.device], Subject], threads: int | None, least_
     gc.freeze()  # as a replica does
     batches = {str(size): _time(subject, size, least_s) for size in BATCH_SIZES}
     gc.unfreeze()  # or Triton reports leaks as the process ends
-    return result | {"batches": batches} | machine.peak_memory(device)
+    return result | {"batches": batches} | backend.peak_memory()
 
 
 def _time(subject: Subject, size: int, least_s: float) -> dict[str, Any]:
@@ -60,9 +61,9 @@ def _time(subject: Subject, size: int, least_s: float) -> dict[str, Any]:
     }
 
 
-def _resident(device: torch.device) -> int:
+def _resident(backend: Backend) -> int:
     machine.release_freed_memory()
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    return backend.resident_bytes()
 
 
 def _bytes(modules: list[torch.nn.Module]) -> int:

@@ -11,11 +11,12 @@ import transformers
 from torch import Tensor, nn
 
 from conf.schema import EngineSettings
-from modeling.backbone import Backbone
+from modeling.backends.base import Backend
 from modeling.kinds import load_model
 from modeling.network import empty_model, place
 from modeling.samples import read_samples
 from modeling.source import stored_source
+from modeling.tree.backbone import Backbone
 from quant.layers import StoredFP4, blocks, linears, matrix
 from quant.nvfp4 import round_to_nearest
 from quant.quantize import dense_layers
@@ -33,33 +34,41 @@ class Subject:
     run: Callable[[Sequence[Any]], list[Tensor]]  # from inputs to outputs on the CPU
 
 
-def from_folder(folder: Path, engine: EngineSettings, device: torch.device) -> Subject:
+def from_folder(folder: Path, engine: EngineSettings, backend: Backend) -> Subject:
     source = stored_source(folder)
     assert source.manifest
     # Inputs repeat here, and a cache of prefixes would answer them without computing.
-    model = load_model(source, source.manifest.kind, replace(engine, prefix_cache_mb=0), device)
+    model = load_model(source, source.manifest.kind, replace(engine, prefix_cache_mb=0), backend)
     bodies = read_samples(folder, source.manifest.kind).validation
     inputs = [bodies[index % len(bodies)] for index in range(min(INPUTS, max(8, len(bodies) // 8 * 8)))]
     return Subject(model.stock, inputs, lambda batch: model.outputs([*map(model.encode, batch)]))
 
 
 @torch.no_grad()
-def from_config(path: Path, fp4: bool, padded: bool, engine: EngineSettings, device: torch.device) -> Subject:
-    """Each call draws the same weights, a block at a time, so an FP4 model never needs a dense one's room."""
-    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False).get_text_config()
-    decoder = empty_model(config).get_decoder()
-    dense = dense_layers(decoder, [])
+def random_model(config: Any, fp4: bool, backend: Backend, dtype: torch.dtype = torch.bfloat16) -> Any:
+    """Each call draws the same decoder, a block at a time, so an FP4 model never needs a dense one's room.
+
+    The output layer stays empty until `draw` is called on the model.
+    """
+    model = empty_model(config).eval()
+    dense = dense_layers(decoder := model.get_decoder(), [])
     torch.manual_seed(0)
     for prefix, block in blocks(decoder).items():
-        _draw(block, device)
+        draw(block, backend, dtype)
         for name, layer in linears(block).items():
             if fp4 and f"{prefix}.{name}" not in dense:
                 block.set_submodule(name, StoredFP4(round_to_nearest(matrix(layer)), layer.bias))  # type: ignore[arg-type]
-    _draw(decoder, device)
-    place(decoder.eval(), device, engine, fuse=not padded)
-    backbone = Backbone(decoder, device, share_prefixes=not padded)
+    draw(decoder, backend, dtype)
+    return model
+
+
+@torch.no_grad()
+def from_config(path: Path, fp4: bool, padded: bool, engine: EngineSettings, backend: Backend) -> Subject:
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False).get_text_config()
+    place(decoder := random_model(config, fp4, backend).get_decoder(), backend, engine, fuse=not padded)
+    backbone = Backbone(decoder, backend, share_prefixes=not padded)
     backbone.accelerate(replace(engine, prefix_cache_mb=0))
-    head = torch.randn(config.hidden_size, LABELS, device=device) / config.hidden_size**0.5
+    head = torch.randn(config.hidden_size, LABELS, device=backend.device) / config.hidden_size**0.5
 
     @torch.no_grad()
     def run(paths: Sequence[tuple[int, ...]]) -> list[Tensor]:
@@ -72,10 +81,11 @@ def from_config(path: Path, fp4: bool, padded: bool, engine: EngineSettings, dev
     )
 
 
-def _draw(root: nn.Module, device: torch.device) -> None:
+def draw(root: nn.Module, backend: Backend, dtype: torch.dtype) -> None:
+    """Gives random values to the parameters that have none."""
     for module in root.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.is_meta:
-                values = torch.empty_like(parameter, device=device, dtype=torch.bfloat16).normal_(0, 0.02)
+                values = torch.empty_like(parameter, device=backend.device, dtype=dtype).normal_(0, 0.02)
                 is_gain = parameter.dim() == 1 and name == "weight"
                 setattr(module, name, nn.Parameter(values.add_(is_gain), requires_grad=False))

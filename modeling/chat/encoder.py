@@ -7,9 +7,10 @@ from typing import Any
 from conf.schema import ChatSettings
 from modeling.chat.engine import Engine
 from modeling.chat.render import Renderer
-from modeling.chat.request import ChatRequest, Messages, Sampling, parse_messages
+from modeling.chat.request import ChatRequest, Messages, parse_messages
 from modeling.request import RequestError, TooLongError
-from modeling.tree import Path
+from modeling.sampling import Sampling
+from modeling.tree.packing import Path
 
 
 class Encoder:

@@ -1,7 +1,8 @@
 """Continuous batching: each step gives every running reply one more token, and new prompts one more chunk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +10,12 @@ from torch import Tensor
 from modeling.chat.memory import Memory
 from modeling.chat.reply import Reply
 from modeling.chat.request import ChatRequest
-from modeling.tree import Path
+from modeling.sampling import Choice, Draw
+from modeling.tree.packing import Path
 
 MIN_CHUNK = 32  # tokens that a prompt advances by, however many others there are
+
+Choose = Callable[[Tensor, Sequence[Draw]], list[Choice]]  # from final states to next tokens
 
 
 @dataclass(eq=False)
@@ -26,21 +30,17 @@ class Generation:
         return [] if self.error or self.cancelled else [reply for reply in self.replies if not reply.finish_reason]
 
 
-@dataclass(frozen=True)
-class Work:
-    generation: Generation
-    paths: list[Path]
-    is_whole: bool  # the paths are those of its running replies, and not a chunk of them
+Running = dict[Generation, list[Reply]]  # as they stood at the start of a step
 
 
 class Engine:
-    def __init__(self, memory: Memory, head: Callable[[Tensor], Tensor], prefill_tokens: int) -> None:
-        self.memory, self._head, self._prefill_tokens = memory, head, prefill_tokens
+    def __init__(self, memory: Memory, choose: Choose, prefill_tokens: int) -> None:
+        self.memory, self._choose, self._prefill_tokens = memory, choose, prefill_tokens
         self.generations: list[Generation] = []  # oldest first; append to join
-        self._warm: set[Generation] = set()  # whose paths the last step left in the memory
+        self._places: dict[Reply, Any] = {}  # of the replies that the memory holds up to their last token but one
 
     def room(self, samples: int, reply_tokens: int) -> int:
-        """The longest prompt that the memory holds together with such replies."""
+        """Returns the longest prompt that the memory holds together with such replies."""
         left = self.memory.capacity - samples * reply_tokens
         return left if self.memory.shares_prompts else left // samples
 
@@ -50,52 +50,91 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Generation]:
         """Returns the generations that have new tokens, or have failed."""
-        batch = self._plan()
-        self._warm = set()
-        advanced = self._advance(batch) if batch else []
+        admitted = self._admit()
+        self._keep_places_of(admitted)
+        decoding = {generation: replies for generation, replies in admitted.items() if replies[0] in self._places}
+        waiting = {generation: replies for generation, replies in admitted.items() if generation not in decoding}
+        try:
+            advanced = self._advance(decoding, waiting)
+        except Exception as error:
+            advanced = self._find_the_fault(admitted, error)
         self.generations = [generation for generation in self.generations if generation.running]
-        self._warm.intersection_update(self.generations)
+        self._keep_places_of({generation: generation.running for generation in self.generations})
         return advanced
 
-    def _plan(self) -> list[Work]:
+    def _admit(self) -> Running:
         """The oldest that fit run. One that has to pause loses its place in the memory, and is prefilled again."""
-        admitted: dict[Generation, list[Path]] = {}
+        admitted: Running = {}
         free = self.memory.capacity
         for generation in self.generations:
-            if paths := [reply.path for reply in generation.running]:
-                shared = (len(paths) - 1) * len(generation.request.prompt) * self.memory.shares_prompts
-                if (free := free - sum(map(len, paths)) + shared) < 0 and admitted:
+            if replies := generation.running:
+                prompts = 1 if self.memory.shares_prompts else len(replies)
+                free -= prompts * len(generation.request.prompt) + sum(reply.length for reply in replies)
+                if free < 0 and admitted:
                     break
-                admitted[generation] = paths
-        cold = len(admitted.keys() - self._warm)
-        chunk = max(min(MIN_CHUNK, self._prefill_tokens), self._prefill_tokens // max(1, cold))
-        return [
-            Work(generation, paths, True) if generation in self._warm else self._chunk(generation, paths, chunk)
-            for generation, paths in admitted.items()
-        ]
+                admitted[generation] = replies
+        return admitted
 
-    def _chunk(self, generation: Generation, paths: list[Path], tokens: int) -> Work:
-        distinct = dict.fromkeys(paths)
-        cut = [path[: self.memory.known(path) + max(1, tokens // len(distinct))] for path in distinct]
-        return Work(generation, paths, True) if cut == list(distinct) else Work(generation, cut, False)
+    def _keep_places_of(self, running: Running) -> None:
+        for reply in self._places.keys() - {reply for replies in running.values() for reply in replies}:
+            self.memory.release(self._places.pop(reply))
 
-    def _advance(self, batch: list[Work]) -> list[Generation]:
-        batch = sorted(batch, key=lambda work: not work.is_whole)
-        whole = [work for work in batch if work.is_whole]
-        try:
-            states = self.memory.last_states([path for work in batch for path in work.paths])
-            logits = iter(self._head(states[: sum(len(work.paths) for work in whole)]).cpu().numpy())
-        except Exception as error:
-            if batch[1:]:  # find out whose fault it was
-                return [generation for work in batch for generation in self._advance([work])]
-            batch[0].generation.error = error
-            return [batch[0].generation]
-        for work in whole:
-            rows = [next(logits) for _ in work.paths]
+    def _advance(self, decoding: Running, waiting: Running) -> list[Generation]:
+        states = []
+        if replies := [reply for replies in decoding.values() for reply in replies]:
+            states.append(self.memory.decode([self._places[r] for r in replies], [r.tokens[-1] for r in replies]))
+        prefilled: Running = {}
+        if waiting:
+            prefilled, first_states = self._prefill(waiting)
+            states.append(first_states)
+        rows = [(generation, reply) for generation, replies in (decoding | prefilled).items() for reply in replies]
+        if not rows:
+            return []
+        choices = self._choose(torch.cat(states) if states[1:] else states[0], [reply.draw() for _, reply in rows])
+        for (generation, reply), choice in zip(rows, choices, strict=True):
             try:
-                for reply, row in zip(work.generation.running, rows, strict=False):  # none, if it was just cancelled
-                    reply.extend(row)
+                reply.extend(choice)
             except Exception as error:
-                work.generation.error = error
-            self._warm.add(work.generation)
-        return [work.generation for work in whole]
+                generation.error = error
+        return [*decoding, *prefilled]
+
+    def _prefill(self, waiting: Running) -> tuple[Running, Tensor]:
+        """Computes a chunk of each. Returns those that it took to their end, and the last state of their replies."""
+        tokens = max(min(MIN_CHUNK, self._prefill_tokens), self._prefill_tokens // len(waiting))
+        done: Running = {}
+        chunks: list[Path] = []
+        for generation, replies in waiting.items():
+            paths = list(dict.fromkeys(reply.path for reply in replies))
+            cut = [path[: self.memory.known(path) + max(1, tokens // len(paths))] for path in paths]
+            if cut == paths:
+                done[generation] = replies
+            else:
+                chunks += cut
+        whole = [reply.path for replies in done.values() for reply in replies]
+        states = self.memory.prefill(whole + chunks)
+        for generation, replies in done.items():
+            places = self.memory.follow(generation.request.prompt, [tuple(reply.tokens) for reply in replies])
+            self._places.update(zip(replies, places, strict=True))
+        return done, states[: len(whole)]
+
+    def _find_the_fault(self, admitted: Running, error: Exception) -> list[Generation]:
+        """After a failed pass the memory may hold tokens that were never computed. Each starts again, alone."""
+        self._forget()
+        if len(admitted) == 1:
+            [generation] = admitted
+            generation.error = error
+            return [generation]
+        advanced = []
+        for generation, replies in admitted.items():
+            try:
+                while not self._advance({}, {generation: replies}):
+                    pass
+            except Exception as own_error:
+                self._forget()
+                generation.error = own_error
+            advanced.append(generation)
+        return advanced
+
+    def _forget(self) -> None:
+        self.memory.clear()
+        self._places.clear()

@@ -9,14 +9,16 @@ import torch
 
 from conf.schema import ChatSettings, EngineSettings, Settings
 from modeling.agreement import Agreement
-from modeling.backbone import caches_trees
+from modeling.backends.base import Backend
 from modeling.chat.model import ChatModel, Reward
 from modeling.chat.output import OutputLayer
 from modeling.chat.request import sample_request
 from modeling.chat.reward import RewardKind, check_reward, load_reward
 from modeling.language import LanguageKind, without_blocks
 from modeling.network import load_config, load_network
+from modeling.placement import Footprint
 from modeling.source import Source, open_source, stored_source
+from modeling.tree.backbone import caches_trees
 
 REWARD = "reward"  # the folder, inside a submission's own
 
@@ -28,18 +30,23 @@ class TokenAgreement(Agreement):
     default_gate: ClassVar = 0.7, 0.3
 
 
+def beside_generation(engine: EngineSettings) -> EngineSettings:
+    """Returns the settings for a chat model's other passes. Generation has a cache and graphs of its own."""
+    return replace(engine, prefix_cache_mb=0, cuda_graphs=False)
+
+
 def load_chat(
-    source: Source, engine: EngineSettings, settings: ChatSettings, device: torch.device, reward: Reward | None = None
+    source: Source, engine: EngineSettings, settings: ChatSettings, backend: Backend, reward: Reward | None = None
 ) -> ChatModel:
     trees = caches_trees(load_config(source).get_text_config())
-    network = load_network(source, device, replace(engine, prefix_cache_mb=0), trees)  # the engine has its own cache
-    return ChatModel(network, OutputLayer(network.stock, device, engine.activations), source, settings, reward)
+    network = load_network(source, backend, beside_generation(engine), trees)
+    return ChatModel(network, OutputLayer(network.stock, backend, engine), source, settings, engine, reward)
 
 
-def stored_reward(source: Source, settings: Settings, device: torch.device) -> Reward | None:
+def stored_reward(source: Source, settings: Settings, backend: Backend) -> Reward | None:
     if not settings.chat.reward:
         return None
-    return load_reward(stored_source(source.folder / REWARD), settings.engine, settings.chat, device).rate
+    return load_reward(stored_source(source.folder / REWARD), settings.engine, settings.chat, backend).rate
 
 
 class ChatKind(LanguageKind):
@@ -51,11 +58,14 @@ class ChatKind(LanguageKind):
         opening, _, rest = text.partition(". ")
         return sample_request([{"role": "user", "content": f"Go on from here: {opening}."}], rest)
 
-    def load(self, source: Source, engine: EngineSettings, device: torch.device) -> ChatModel:
-        return load_chat(source, engine, ChatSettings(), device)
+    def load(self, source: Source, engine: EngineSettings, backend: Backend) -> ChatModel:
+        return load_chat(source, engine, ChatSettings(), backend)
 
-    def serve(self, source: Source, settings: Settings, device: torch.device) -> ChatModel:
-        return load_chat(source, settings.engine, settings.chat, device, stored_reward(source, settings, device))
+    def serve(self, source: Source, settings: Settings, backend: Backend) -> ChatModel:
+        return load_chat(source, settings.engine, settings.chat, backend, stored_reward(source, settings, backend))
+
+    def footprint(self, source: Source) -> Footprint:
+        return replace(super().footprint(source), cache_setting="chat.cache_mb")
 
     def companions(self, settings: Settings, allowed: Sequence[str] | None) -> Callable[[Path], None]:
         if not settings.chat.reward:
@@ -65,9 +75,9 @@ class ChatKind(LanguageKind):
         return lambda folder: kind.write(reward, kind.dense(reward), {}, folder / REWARD)
 
     def calibration(
-        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], device: torch.device
+        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], backend: Backend
     ) -> Callable[[], object]:
-        backbone = without_blocks(stock, device).backbone
+        backbone = without_blocks(stock, backend).backbone
         trees = [[request.reference or request.prompt for request in batch] for batch in batches]
         if getattr(stock.config, "total_ut_steps", 1) > 1:  # with its blocks off, a loop starts where the dense one did
             with torch.no_grad():

@@ -1,67 +1,112 @@
 """What the engine remembers of its paths between steps, within a size in bytes."""
 
 import copy
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.backbone import Backbone
-from modeling.prefix_cache import PrefixCache
-from modeling.tree import Path
+from conf.schema import EngineSettings
+from modeling.tree.backbone import Backbone
+from modeling.tree.cache import Cursor, PrefixCache
+from modeling.tree.inference import Inference
+from modeling.tree.packing import Path, pack
 
 
 class Memory(Protocol):
+    """A `place` is where a running reply stands. It is of the memory's own type."""
+
     capacity: int  # tokens
     shares_prompts: bool  # whether the samples of a request hold their prompt once
 
     def known(self, path: Path) -> int:
-        """How many of the path's first tokens need no computing."""
+        """Returns how many of the path's first tokens need no computing."""
 
-    def last_states(self, paths: Sequence[Path]) -> Tensor: ...
+    def prefill(self, paths: Sequence[Path]) -> Tensor:
+        """Returns the state of each path's last token."""
 
-    def clear(self) -> None: ...
+    def follow(self, prompt: Path, replies: list[Path]) -> list[Any]:
+        """Returns a place at the end of each reply to `prompt`. The last `prefill` must have had those paths."""
+
+    def decode(self, places: Sequence[Any], tokens: Sequence[int]) -> Tensor:
+        """Moves each place on by its token, and returns those tokens' states."""
+
+    def release(self, place: Any) -> None: ...
+
+    def clear(self) -> None:
+        """Forgets everything, and every place with it."""
 
 
 class TreeMemory:
-    """The prefix cache. Nothing in it belongs to a request, so no request can leak any of it."""
+    """The prefix cache. A reply holds its tokens while it runs; afterwards they are there for any request."""
 
     shares_prompts = True
 
-    def __init__(self, backbone: Backbone, size_bytes: int) -> None:
-        self._backbone, self._cache = backbone, PrefixCache(size_bytes, backbone.token_bytes())
-        self.capacity, self.known, self.clear = self._cache.capacity, self._cache.known, self._cache.clear
+    def __init__(self, backbone: Backbone, size_bytes: int, engine: EngineSettings) -> None:
+        self._backbone, self._engine = backbone, engine
+        self._cache = cache = PrefixCache(size_bytes, backbone.token_bytes)
+        self.capacity, self.follow, self.release, self.clear = cache.capacity, cache.follow, cache.release, cache.clear
 
-    def last_states(self, paths: Sequence[Path]) -> Tensor:
-        return self._backbone.last_states(paths, self._cache)
+    @functools.cached_property
+    def _inference(self) -> Inference:
+        """Made for the first request, which in a replica is its warm-up. Many models are loaded and never generate."""
+        return self._backbone.inference(self._engine, self._cache)
+
+    def known(self, path: Path) -> int:
+        return len(self._cache.find(path))
+
+    def prefill(self, paths: Sequence[Path]) -> Tensor:
+        tree = pack(paths)
+        return self._inference.prefill(tree, np.array([row[-1] for row in tree.rows]))
+
+    def decode(self, places: Sequence[Cursor], tokens: Sequence[int]) -> Tensor:
+        return self._inference.decode(places, tokens)
 
 
 class PathMemory:
-    """For the families that take no tree: one of transformers' own caches for each path of the last step."""
+    """For the families that take no tree. A place is one of transformers' own caches."""
 
     shares_prompts = False
 
     def __init__(self, backbone: Backbone, size_bytes: int) -> None:
-        self._backbone, self.capacity = backbone, size_bytes // backbone.token_bytes()
-        self._caches: dict[Path, Any] = {}
+        self._backbone, self.capacity = backbone, size_bytes // backbone.token_bytes
+        self._caches: dict[Path, Any] = {}  # of the last prefill's paths
+        self._uses: Counter[Path] = Counter()  # how often it had each
 
     def known(self, path: Path) -> int:
         return max((len(old) for old in self._caches if old == path[: min(len(old), len(path) - 1)]), default=0)
 
-    def last_states(self, paths: Sequence[Path]) -> Tensor:
+    def prefill(self, paths: Sequence[Path]) -> Tensor:
         starts = {path: path[: self.known(path)] for path in paths}
-        users, states = Counter(starts.values()), {}
-        old, self._caches = self._caches, {}
+        old, users, states = self._caches, Counter(starts.values()), {}
+        self._caches, self._uses = {}, Counter(paths)
         for path, start in starts.items():
-            users[start] -= 1
-            cache = copy.deepcopy(old.get(start)) if users[start] else old.pop(start, None)
-            tokens = torch.tensor([path[len(start) :]], device=self._backbone.device)
-            output = self._backbone.decoder(tokens, cache=cache, use_cache=True)
-            self._backbone.tokens_computed += tokens.shape[1]
-            self._caches[path], states[path] = output.cache, output.last_hidden_state[0, -1]
+            self._caches[path], states[path] = self._advance(_take(old, users, start), path[len(start) :])
         return torch.stack([states[path] for path in paths])
+
+    def follow(self, prompt: Path, replies: list[Path]) -> list[Any]:
+        return [_take(self._caches, self._uses, prompt + reply) for reply in replies]
+
+    def decode(self, places: Sequence[Any], tokens: Sequence[int]) -> Tensor:
+        return torch.stack([self._advance(cache, (token,))[1] for cache, token in zip(places, tokens, strict=True)])
+
+    def release(self, place: Any) -> None:
+        pass  # nothing here refers to it
 
     def clear(self) -> None:
         self._caches.clear()
+
+    def _advance(self, cache: Any, tokens: Path) -> tuple[Any, Tensor]:
+        output = self._backbone.decoder(self._backbone.backend.tensor(np.array([tokens])), cache=cache, use_cache=True)
+        self._backbone.count(len(tokens))
+        return output.cache, output.last_hidden_state[0, -1]
+
+
+def _take(caches: dict[Path, Any], users: Counter[Path], path: Path) -> Any:
+    """Returns the path's cache to its last user, and a copy to the others."""
+    users[path] -= 1
+    return copy.deepcopy(caches.get(path)) if users[path] else caches.pop(path, None)

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from conf.schema import ChatSettings
-from modeling.backbone import Backbone
+from conf.schema import ChatSettings, EngineSettings
 from modeling.chat.encoder import Encoder
 from modeling.chat.engine import Engine, Generation
 from modeling.chat.memory import Memory, PathMemory, TreeMemory
@@ -17,9 +16,12 @@ from modeling.chat.render import Renderer, Turn
 from modeling.chat.reply import Reply
 from modeling.chat.request import ChatRequest, Messages
 from modeling.network import Network
+from modeling.sampling import Choice, Draw
 from modeling.source import Source
+from modeling.tree.backbone import Backbone
 
 COMPARED_TOKENS = 16  # of each sample request, in the fidelity check
+LEAST_CACHE_MB = 512  # of `chat.cache_mb`, where it is unset
 
 Reward = Callable[[Sequence[Messages]], list[float]]
 
@@ -37,15 +39,23 @@ def reply_tokens(turns: Sequence[Turn], device: torch.device) -> Tensor:
 
 class ChatModel(nn.Module):
     def __init__(
-        self, network: Network, head: OutputLayer, source: Source, settings: ChatSettings, reward: Reward | None = None
+        self,
+        network: Network,
+        head: OutputLayer,
+        source: Source,
+        settings: ChatSettings,
+        engine: EngineSettings,
+        reward: Reward | None = None,
     ) -> None:
         super().__init__()
         self._network, self.backbone, self.head, self._reward = network, network.backbone, head, reward
         self.renderer = Renderer(source, settings.template)
-        memory: Memory = (TreeMemory if self.backbone.shares_prefixes else PathMemory)(
-            self.backbone, settings.cache_mb << 20
+        backbone, backend = self.backbone, self.backbone.backend
+        size = (
+            settings.cache_mb << 20 if settings.cache_mb else backend.cache_bytes(backbone.token_bytes, LEAST_CACHE_MB)
         )
-        self.engine = Engine(memory, head, settings.prefill_tokens)
+        memory: Memory = TreeMemory(backbone, size, engine) if backbone.shares_prefixes else PathMemory(backbone, size)
+        self.engine = Engine(memory, self._choose, settings.prefill_tokens or backend.prefill_tokens)
         self.encode = Encoder(self.renderer, self.engine, settings)
         named = network.stock.generation_config.eos_token_id
         self._ends = {*(named if isinstance(named, list) else [named]), self.renderer.tokenizer.eos_token_id}
@@ -53,6 +63,9 @@ class ChatModel(nn.Module):
     @property
     def stock(self) -> Any:
         return self._network.stock
+
+    def _choose(self, states: Tensor, draws: Sequence[Draw]) -> list[Choice]:
+        return self.backbone.backend.sample(self.head(states), draws)
 
     def forward(self, turns: Sequence[Turn], apart: bool = False) -> tuple[Tensor, Tensor]:
         """The log-probability of each token of each reply, and whether it was the likeliest."""

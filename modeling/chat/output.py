@@ -6,23 +6,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from quant.cpu.linear import CpuBF16Linear
-from quant.nvfp4 import BLOCK
+from conf.schema import EngineSettings
+from modeling.backends.base import Backend
 
 CHUNK_LOGITS = 1 << 25  # held at once: 128 MiB
 
 
 class OutputLayer(nn.Module):
-    def __init__(self, stock: Any, device: torch.device, activations: str, sharded: bool = False) -> None:
+    def __init__(self, stock: Any, backend: Backend, engine: EngineSettings, sharded: bool = False) -> None:
         """A layer that will be `sharded` stays a plain one, and where it is."""
         super().__init__()
         layer, config = stock.get_output_embeddings(), stock.config.get_text_config()
-        packs = type(layer) is nn.Linear and layer.weight.dtype == torch.bfloat16 and layer.in_features % BLOCK == 0
-        if device.type == "cpu" and packs and not (sharded or layer.weight.requires_grad):
-            stock.set_output_embeddings(layer := CpuBF16Linear(layer.weight, layer.bias, activations == "bf16"))
-        elif device.type == "cpu" or activations == "fp32":
+        may_pack = type(layer) is nn.Linear and not (sharded or layer.weight.requires_grad)
+        if may_pack and (packed := backend.linear([layer], engine, layer.weight.dtype)):
+            stock.set_output_embeddings(layer := packed)
+        elif backend.computes_in_fp32(engine):
             layer.float()
-        self.layer = layer if sharded else layer.to(device)
+        self.layer = layer if sharded else layer.to(backend.device)
         self._rows = max(1, CHUNK_LOGITS // config.vocab_size)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._softcap = getattr(config, "final_logit_softcapping", None)

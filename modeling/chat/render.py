@@ -11,7 +11,7 @@ from modeling.chat.request import Messages
 from modeling.network import load_config, load_tokenizer
 from modeling.request import RequestError, TooLongError
 from modeling.source import Source
-from modeling.tree import Path
+from modeling.tree.packing import Path
 
 # For a model that has none.
 PLAIN_TEMPLATE = (

@@ -8,7 +8,8 @@ import numpy as np
 from tokenizers.decoders import DecodeStream
 
 from modeling.chat.request import ChatRequest
-from modeling.chat.sampling import choose
+from modeling.sampling import NOT_FINITE, Choice, Draw
+from modeling.tree.packing import Path
 
 CONTEXT = 4  # of a continued prompt's tokens, for a decoder that drops the space before its first word
 
@@ -23,24 +24,42 @@ class Reply:
         self._counts: Counter[int] = Counter()
         self._logprobs: list[dict[str, Any]] = []  # of the tokens not yet shown
         self._shown = 0  # characters
-        self.path, self.text = request.prompt, ""
+        self._uniform = random.random()  # for the next token, however often a failed step asks for it
+        self.tokens: list[int] = []
+        self.text = ""
         self.log_likelihood = 0.0  # only counted where the request needs it
         self.finish_reason: str | None = None
 
     @property
     def length(self) -> int:
-        return len(self.path) - len(self._request.prompt)
+        return len(self.tokens)
 
-    def extend(self, logits: np.ndarray) -> None:
+    @property
+    def path(self) -> Path:
+        return self._request.prompt + tuple(self.tokens)
+
+    def draw(self) -> Draw:
+        """Returns what the sampler needs for the next token."""
         request = self._request
-        token = choose(logits, request.sampling, self._counts, self._random.random())
-        self.path += (token,)
+        rivals = 0 if request.logprobs is None and request.is_ranked else request.logprobs
+        return Draw(request.sampling, self._counts, self._uniform, rivals)
+
+    def extend(self, choice: Choice) -> None:
+        request, token = self._request, choice.token
+        if token == NOT_FINITE:
+            raise FloatingPointError("The model's logits are not finite.")
+        self.tokens.append(token)
         self._counts[token] += 1
-        if request.logprobs is not None or request.is_ranked:
-            self._note_likelihood(token, logits)
+        self._uniform = self._random.random()
+        self.log_likelihood += choice.logprob
         if token in self._ends:
             self.finish_reason = "stop"
             return
+        if request.logprobs is not None:
+            rivals = [self._entry(*rival) for rival in choice.rivals]
+            self._logprobs.append(
+                self._entry(token, choice.logprob) | {"top_logprobs": rivals, "offset": len(self.text)}
+            )
         known = len(self.text)
         self.text += self._decoder.step(self._tokenizer, token) or ""
         if stops := [at for stop in request.stop if (at := self.text.find(stop, max(0, known - len(stop)))) >= 0]:
@@ -48,19 +67,8 @@ class Reply:
         elif self.length >= request.max_tokens:
             self.finish_reason = "length"
 
-    def _note_likelihood(self, token: int, logits: np.ndarray) -> None:
-        """Under the model itself, before any temperature, penalty or filter."""
-        total = float(logits.max() + np.log(np.exp(np.maximum(logits - logits.max(), -80)).sum()))
-        self.log_likelihood += float(logits[token]) - total
-
-        def entry(id: int) -> dict[str, Any]:
-            text = self._tokenizer.decode([id], skip_special_tokens=False)
-            return {"token": text, "logprob": float(logits[id]) - total}
-
-        if (count := self._request.logprobs) is not None and token not in self._ends:
-            top = np.argpartition(-logits, min(count, len(logits) - 1))[:count]
-            rivals = [entry(id) for id in top[np.argsort(-logits[top])].tolist()]
-            self._logprobs.append(entry(token) | {"top_logprobs": rivals, "offset": len(self.text)})
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        return {"token": self._tokenizer.decode([token], skip_special_tokens=False), "logprob": logprob}
 
     def news(self) -> dict[str, Any]:
         """What has not been shown yet. An ending that may turn out to be a stop string is held back."""

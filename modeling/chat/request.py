@@ -4,23 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from modeling.request import RequestError
-from modeling.tree import Path
+from modeling.sampling import Sampling
+from modeling.tree.packing import Path
 
 MAX_MESSAGES, MAX_SAMPLES, MAX_TOP_LOGPROBS = 1024, 64, 20
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 Messages = list[dict[str, str]]  # each a `role` and its `content`
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
 
 
 @dataclass(frozen=True)

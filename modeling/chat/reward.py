@@ -12,13 +12,14 @@ from conf.errors import InputError
 from conf.schema import ChatSettings, EngineSettings
 from modeling import adapter
 from modeling.agreement import Agreement
-from modeling.backbone import Backbone
+from modeling.backends.base import Backend
 from modeling.chat.render import BREAK, Renderer
 from modeling.chat.request import Messages, parse_messages, sample_request
 from modeling.language import LanguageKind
 from modeling.network import is_classifier, load_config, load_weights, prepare
 from modeling.source import ADAPTER_CONFIG, Source
-from modeling.tree import Path
+from modeling.tree.backbone import Backbone
+from modeling.tree.packing import Path
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class RewardModel(nn.Module):
         """The one output, or the log-odds of the good label."""
         if self.backbone:
             hidden = self.backbone(paths, apart)
-            with torch.autocast(self.backbone.device.type, enabled=False):
+            with self.backbone.backend.autocast(False):
                 logits = self.score(hidden.states[[row[-1] for row in hidden.rows]].float())
         else:
             logits = torch.cat([self.score(torch.tensor([path], device=self.stock.device)).logits for path in paths])
@@ -102,15 +103,15 @@ def check_reward(source: Source, settings: ChatSettings) -> None:
     _label(config, settings.reward_label)
 
 
-def load_reward(source: Source, engine: EngineSettings, settings: ChatSettings, device: torch.device) -> RewardModel:
+def load_reward(source: Source, engine: EngineSettings, settings: ChatSettings, backend: Backend) -> RewardModel:
     check_reward(source, settings)
     stock = load_weights(source, classifier=True)
     if not hasattr(stock, "score"):
         if source.adapter:
             adapter.attach(stock, source.adapter)
-        return RewardModel(stock.to(device, torch.float32), None, source, settings)
-    stock.score.to(device, torch.float32)
-    network = prepare(stock, source.adapter, device, replace(engine, prefix_cache_mb=0))
+        return RewardModel(stock.to(backend.device, torch.float32), None, source, settings)
+    stock.score.to(backend.device, torch.float32)
+    network = prepare(stock, source.adapter, backend, replace(engine, prefix_cache_mb=0))
     return RewardModel(stock, network.backbone, source, settings)
 
 
@@ -121,13 +122,13 @@ class RewardKind(LanguageKind):
     def ask_about(self, text: str, index: int) -> dict[str, Any]:
         return sample_request([{"role": "user", "content": "Tell me something."}], text)
 
-    def load(self, source: Source, engine: EngineSettings, device: torch.device) -> RewardModel:
-        return load_reward(source, engine, ChatSettings(), device)
+    def load(self, source: Source, engine: EngineSettings, backend: Backend) -> RewardModel:
+        return load_reward(source, engine, ChatSettings(), backend)
 
     def stored(self, source: Source) -> Any:
         return load_weights(source, classifier=True)
 
     def calibration(
-        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], device: torch.device
+        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], backend: Backend
     ) -> Callable[[], object]:
         raise InputError("A reward model is not quantised: it is stored as it is, with the chat model that names it.")

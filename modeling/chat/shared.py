@@ -3,20 +3,19 @@
 import copy
 import json
 import re
-from dataclasses import replace
 from typing import Any
 
-import torch
 from safetensors import safe_open
 
 from conf.errors import InputError
 from conf.schema import EngineSettings, Settings
-from modeling.backbone import caches_trees
-from modeling.chat.kind import stored_reward
+from modeling.backends.base import Backend
+from modeling.chat.kind import beside_generation, stored_reward
 from modeling.chat.model import ChatModel
 from modeling.chat.output import OutputLayer
 from modeling.network import adapted, load_weights, place
 from modeling.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from modeling.tree.backbone import caches_trees
 from quant.linear import PackedLinear
 
 IN_A_BLOCK = re.compile(r".*\.\d+\..*\.lora_[AB]\.weight")
@@ -37,8 +36,8 @@ def check_shareable(source: Source) -> None:
 class SharedBase:
     """The first source brings the weights. Each later one must have the same."""
 
-    def __init__(self, engine: EngineSettings, device: torch.device) -> None:
-        self._engine, self._device = replace(engine, prefix_cache_mb=0), device
+    def __init__(self, engine: EngineSettings, backend: Backend) -> None:
+        self._engine, self._backend = engine, backend
         self._loaded: tuple[Any, OutputLayer] | None = None
 
     def adapt(self, source: Source, settings: Settings) -> ChatModel:
@@ -47,10 +46,16 @@ class SharedBase:
         leaves = [part for part in stock.modules() if isinstance(part, PackedLinear) or not any(part.children())]
         twin = copy.deepcopy(stock, {id(kept): kept for kept in (*leaves, *stock.parameters(), *stock.buffers())})
         network = adapted(
-            twin, source.adapter, self._device, self._engine, caches_trees(stock.config.get_text_config())
+            twin,
+            source.adapter,
+            self._backend,
+            beside_generation(self._engine),
+            caches_trees(stock.config.get_text_config()),
         )
-        return ChatModel(network, head, source, settings.chat, stored_reward(source, settings, self._device))
+        return ChatModel(
+            network, head, source, settings.chat, self._engine, stored_reward(source, settings, self._backend)
+        )
 
     def _load(self, source: Source) -> tuple[Any, OutputLayer]:
-        place((stock := load_weights(source)).get_decoder(), self._device, self._engine, fuse=False)
-        return stock, OutputLayer(stock, self._device, self._engine.activations)
+        place((stock := load_weights(source)).get_decoder(), self._backend, self._engine, fuse=False)
+        return stock, OutputLayer(stock, self._backend, self._engine)

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from modeling.backbone import Backbone
 from modeling.decision.request import Question, Request, as_text, check_length
-from modeling.tree import Path
+from modeling.tree.backbone import Backbone
+from modeling.tree.packing import Path
 
 FILE = "joint_head.safetensors"
 SHARPNESS = 20.0  # turns a cosine into a logit
@@ -127,7 +127,7 @@ class JointHead(nn.Module):
             *(row[p.question.start :] for p, row in zip(prompts, asked, strict=True)),
             *(row[option.start :] for option, row in zip(missing, offered, strict=True)),
         ]
-        with torch.autocast(backbone.device.type, enabled=False):
+        with backbone.backend.autocast(False):
             states = hidden.states.to(self.query.weight.dtype)
             state, question, options = _pool(states, spans).split([len(prompts), len(prompts), len(missing)])
             vectors |= zip(missing, options, strict=True)

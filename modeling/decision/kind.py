@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from conf.schema import EngineSettings
 from modeling.agreement import Agreement
-from modeling.backbone import Backbone
+from modeling.backends.base import Backend
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.decision.model import DecisionModel
 from modeling.language import LanguageKind, without_blocks
 from modeling.network import Network, load_network
 from modeling.source import Source
+from modeling.tree.backbone import Backbone
 
 _GENERAL_QUESTIONS = (
     {"type": "noul", "instructions": "Does the writer ask for something?"},
@@ -32,16 +32,16 @@ class DecisionKind(LanguageKind):
     def ask_about(self, text: str, index: int) -> dict[str, Any]:
         return {"state": text, "questions": {"q": _GENERAL_QUESTIONS[index % len(_GENERAL_QUESTIONS)]}}
 
-    def load(self, source: Source, engine: EngineSettings, device: torch.device) -> DecisionModel:
-        return DecisionModel(load_network(source, device, engine), source, engine)
+    def load(self, source: Source, engine: EngineSettings, backend: Backend) -> DecisionModel:
+        return DecisionModel(load_network(source, backend, engine), source, engine)
 
     def write_rest(self, source: Source, stock: Any, to: Path) -> None:
         super().write_rest(source, stock, to)
-        network = Network(stock, Backbone(stock.get_decoder(), torch.device("cpu"), share_prefixes=False))
+        network = Network(stock, Backbone(stock.get_decoder(), CpuBackend(), share_prefixes=False))
         DecisionModel(network, source, EngineSettings()).head.save(to)
 
     def calibration(
-        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], device: torch.device
+        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], backend: Backend
     ) -> Callable[[], object]:
-        model = DecisionModel(without_blocks(stock, device), source, EngineSettings())
+        model = DecisionModel(without_blocks(stock, backend), source, EngineSettings())
         return lambda: [model.outputs(batch) for batch in batches]

@@ -14,7 +14,7 @@ from modeling.decision.request import MAX_REQUEST_TOKENS, Request, parse_request
 from modeling.network import Network, load_config, load_tokenizer
 from modeling.request import TooLongError
 from modeling.source import Source
-from modeling.tree import tree_size
+from modeling.tree.packing import tree_size
 
 
 @dataclass(frozen=True)

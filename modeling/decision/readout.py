@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from transformers import decision
 
 from conf.errors import InputError
-from modeling.backbone import Backbone
 from modeling.decision.request import MAX_OPTIONS, Request, check_length
 from modeling.request import RequestError
 from modeling.source import Source
-from modeling.tree import Path
+from modeling.tree.backbone import Backbone
+from modeling.tree.packing import Path
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class ReadoutHead(nn.Module):
         rows = nn.utils.rnn.pad_sequence([torch.tensor(p.rows) for p in prompts], True, padding_value=-1)
         labels, index = rows.clamp(min=0).unique(return_inverse=True)
         like = self.get_buffer("precision")
-        with torch.autocast(backbone.device.type, enabled=False):
+        with backbone.backend.autocast(False):
             states = hidden.states[[row[-1] for row in hidden.rows]].to(like)
             logits = nn.functional.linear(states, self._weight[labels].to(like), self._bias[labels].to(like))
             if self._softcap:

@@ -12,7 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from conf.errors import InputError
-from modeling import machine
+from conf.schema import EngineSettings
+from modeling.backends.base import Backend
+from modeling.backends.select import default_backend
 from modeling.image.families import FAMILIES, Family
 from modeling.image.pixels import PixelPipeline
 from modeling.source import PIPELINE_INDEX, Source
@@ -88,7 +90,7 @@ def load_transformer(source: Source) -> Any:
     model = empty_transformer(source)
     if is_untrained(source):
         return type(model).from_config(model.config).requires_grad_(False).eval()
-    machine.check_room(source.network)
+    default_backend().check_room(source.network)
     try:
         checkpoint.read_into(model, source.network, "diffusion_pytorch_model*.safetensors")
     except (SafetensorError, RuntimeError) as error:
@@ -101,18 +103,18 @@ def pixel_pipeline(source: Source, transformer: Any) -> PixelPipeline | None:
     return PixelPipeline(transformer, index["words"]) if index["_class_name"] == PixelPipeline.__name__ else None
 
 
-def load_pipeline(source: Source, transformer: Any, device: torch.device) -> Any:
+def load_pipeline(source: Source, transformer: Any, backend: Backend) -> Any:
     if pixels := pixel_pipeline(source, transformer):
         return pixels
     index, components = _index(source), _components(source)
     absent = {name: None for name, value in index.items() if isinstance(value, list) and not value[0]}
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = torch.float32 if backend.computes_in_fp32(EngineSettings()) else torch.bfloat16
     pipeline = getattr(_diffusers(), index["_class_name"]).from_pretrained(
         source.weights, **absent | {TRANSFORMER: transformer}, dtype=dtype, use_safetensors=True
     )
     for component in (getattr(pipeline, name) for name in components):
         if isinstance(component, torch.nn.Module):
-            component.requires_grad_(False).to(device)
+            component.requires_grad_(False).to(backend.device)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

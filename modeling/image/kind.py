@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from conf.errors import InputError
 from conf.schema import EngineSettings, QuantSettings
 from modeling import adapter
+from modeling.backends.base import Backend
 from modeling.image import folder, predictor
 from modeling.image.model import ImageModel
-from modeling.kind import Fidelity, Kind
+from modeling.kind import Fidelity, Kind, standard_error
 from modeling.network import place
 from modeling.source import PIPELINE_INDEX, Source
 from quant import checkpoint
@@ -32,8 +32,21 @@ class PictureFidelity(Fidelity):
 
     @classmethod
     def of(cls, reference: Sequence[Tensor], other: Sequence[Tensor]) -> "PictureFidelity":
-        mse = sum((a - b).square().mean().item() for a, b in zip(reference, other, strict=True)) / len(reference)
-        return cls(mse, -10 * math.log10(max(mse, 1e-10)), len(reference))
+        errors = [(a - b).square().mean().item() for a, b in zip(reference, other, strict=True)]
+        return cls._of_errors(errors)
+
+    @classmethod
+    def pooled(cls, parts: Sequence["PictureFidelity"]) -> "PictureFidelity":
+        return cls._of_errors([part.mse for part in parts for _ in range(part.pictures)])
+
+    @classmethod
+    def margins(cls, parts: Sequence["PictureFidelity"], gate: QuantSettings) -> list[tuple[float, float]]:
+        return [(10 ** (-gate.min_psnr / 10) - cls.pooled(parts).mse, standard_error([part.mse for part in parts]))]
+
+    @classmethod
+    def _of_errors(cls, errors: Sequence[float]) -> "PictureFidelity":
+        mse = sum(errors) / len(errors)
+        return cls(mse, -10 * math.log10(max(mse, 1e-10)), len(errors))
 
     @property
     def error(self) -> float:
@@ -53,7 +66,7 @@ class ImageKind(Kind):
     def ask_about(self, text: str, index: int) -> dict[str, Any]:
         return {"prompt": text.partition(". ")[0], "seed": index}
 
-    def load(self, source: Source, engine: EngineSettings, device: torch.device) -> ImageModel:
+    def load(self, source: Source, engine: EngineSettings, backend: Backend) -> ImageModel:
         if folder.is_untrained(source):
             raise InputError(f"{source.base} has no weights: train it with the flow recipe.")
         transformer, skipper = folder.load_transformer(source), None
@@ -62,11 +75,11 @@ class ImageKind(Kind):
             count = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
             skipper = predictor.Predictor(folder.empty_transformer(source), count)
             skipper.load_state_dict(tensors, assign=True)
-            place(skipper.requires_grad_(False).eval(), device, engine, fuse=False)
-        place(transformer, device, engine, fuse=False)
+            place(skipper.requires_grad_(False).eval(), backend, engine, fuse=False)
+        place(transformer, backend, engine, fuse=False)
         if source.adapter:
             adapter.attach(transformer, source.adapter)
-        return ImageModel(source, transformer, device, folder.read_sampling(source), skipper)
+        return ImageModel(source, transformer, backend, folder.read_sampling(source), skipper)
 
     def stored(self, source: Source) -> Any:
         return folder.load_transformer(source)
@@ -90,7 +103,7 @@ class ImageKind(Kind):
             save_file({name: tensor.bfloat16() for name, tensor in load_file(path).items()}, to / path.name)
 
     def calibration(
-        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], device: torch.device
+        self, source: Source, stock: Any, dense: Any, batches: Iterable[list[Any]], backend: Backend
     ) -> Callable[[], object]:
         """Each step's input depends on the steps before it, so the inputs are those of the dense model's runs."""
         calls: list[dict[str, Any]] = []
@@ -103,5 +116,5 @@ class ImageKind(Kind):
         ):
             for batch in batches:
                 dense.outputs(batch)
-        place(stock, device, EngineSettings(), fuse=False, skip_blocks=True)
+        place(stock, backend, EngineSettings(), fuse=False, skip_blocks=True)
         return lambda: [stock(**inputs) for inputs in calls]

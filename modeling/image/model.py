@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from modeling.backends.base import Backend
 from modeling.image import folder, predictor
 from modeling.image.folder import Sampling
 from modeling.image.predictor import Predictor, Shortcut, Skipping, in_place_of_blocks
@@ -37,12 +38,12 @@ class Encoder:
 
 class ImageModel(nn.Module):
     def __init__(
-        self, source: Source, transformer: Any, device: torch.device, sampling: Sampling, predictor: Predictor | None
+        self, source: Source, transformer: Any, backend: Backend, sampling: Sampling, predictor: Predictor | None
     ) -> None:
         super().__init__()
-        self.stock, self.predictor, self.sampling, self.device = transformer, predictor, sampling, device
+        self.stock, self.predictor, self.sampling, self.device = transformer, predictor, sampling, backend.device
         self.family, self.encode = folder.family_of(source), Encoder(source, sampling.size)
-        self.pipeline = folder.load_pipeline(source, transformer, device)  # not a module: its parts are never trained
+        self.pipeline = folder.load_pipeline(source, transformer, backend)  # not a module: its parts are never trained
 
     @torch.no_grad()
     def sample(self, batch: Sequence[ImageRequest], skipping: Skipping, steps: int, output: str = "np") -> Any:

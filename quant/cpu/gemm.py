@@ -19,12 +19,13 @@ from typing import Any
 
 from llvmlite import ir
 
-from quant.cpu.jit import BYTES, F32, FLOATS, I32, I64, INTS, LANES, Builder, Isa, Kernel, float_bits
-from quant.nvfp4 import BLOCK, MAGNITUDES, VALUES
+from quant.cpu.jit import BYTES, F32, FLOATS, I8, I32, I64, INTS, LANES, Builder, Isa, Kernel, float_bits
+from quant.nvfp4 import BLOCK, VALUES
 
 TILE_ROWS = 6
 FUSED_ROWS = 3  # decoding needs registers too: above this, sums would spill
 CHUNK_BLOCKS = 96  # an expanded panel of this many blocks (384 KiB at most) stays in the L2 cache
+HALF = ir.VectorType(I32, LANES // 2)  # an AVX2 register
 
 Operands = Callable[[Any, Any], list[Callable[[], Any]]]  # (strip in the panel, block) -> a vector a step
 
@@ -140,6 +141,8 @@ class _Gemm(Builder):
         return [functools.partial(operand, step) for step in range(self.steps)]
 
     def decode_fp4(self, block: Any) -> list[Callable[[], Any]]:
+        if self.isa == "avx2":
+            return self.decode_fp4_by_bytes(block)
         scale = self.e4m3(self.zext(self.read(self.pointer("scales"), block, BYTES), INTS))
 
         def weight(column: int) -> Any:
@@ -152,6 +155,34 @@ class _Gemm(Builder):
 
         return [functools.partial(pair if self.pairs else weight, step) for step in range(self.steps)]
 
+    def decode_fp4_by_bytes(self, block: Any) -> list[Callable[[], Any]]:
+        """AVX2 has no table of sixteen floats, but one of sixteen bytes, which looks up four columns at once."""
+        shorts, half_bytes = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(I8, 32)
+        # Moved into an FP16, the bits of an E4M3 mean its value / 2**8.
+        bits = self.and_(
+            self.shl(self.sext(self.read(self.pointer("scales"), block, BYTES), shorts), shorts(7)), shorts(-0x4080)
+        )
+        scale = self.fpext(self.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+        scale = self.fmul(scale, FLOATS(2.0 ** (8 - 1 - 24)))  # the table is doubled, and its byte goes to the top
+
+        def shuffle(table: Any, indices: Any) -> Any:
+            return self.intrinsic("llvm.x86.avx2.pshuf.b", half_bytes, table, indices)
+
+        @functools.cache
+        def doubled(word: int, nibble: int) -> list[Any]:
+            codes = self.read(self.pointer("words"), self.index(block, 2, word), INTS)
+            codes = self.and_(self.lshr(codes, INTS(4 * nibble)), INTS(0x0F0F0F0F))
+            halves = (self.shuffle_vector(codes, codes, HALF(list(range(i, i + 8)))) for i in (0, 8))
+            table = half_bytes([int(2 * value) for value in VALUES] * 2)
+            return [shuffle(table, self.bitcast(half, half_bytes)) for half in halves]
+
+        def weight(column: int) -> Any:
+            to_top = half_bytes([at % 16 - 3 + column % 8 // 2 if at % 4 == 3 else -1 for at in range(32)])
+            low, high = (self.bitcast(shuffle(half, to_top), HALF) for half in doubled(column // 8, column % 2))
+            return self.fmul(self.sitofp(self.shuffle_vector(low, high, INTS(list(range(LANES)))), FLOATS), scale)
+
+        return [functools.partial(weight, step) for step in range(self.steps)]
+
     def e4m3(self, byte: Any) -> Any:
         size = self.and_(byte, INTS(0x7F))
         normal = self.add(self.shl(size, INTS(20)), INTS(120 << 23))
@@ -163,15 +194,6 @@ class _Gemm(Builder):
         """The value of the lowest four bits of each lane."""
         if self.isa.startswith("avx512"):
             return self.intrinsic("llvm.x86.avx512.permvar.sf.512", FLOATS, FLOATS(list(VALUES)), codes)
-        if self.isa == "avx2":
-            # The look-up has eight entries. XOR with the shifted code sets the sign; the table
-            # cancels the three other bits that come with it.
-            half = ir.VectorType(I32, 8)
-            table = half([float_bits(value) ^ code << 28 for code, value in enumerate(MAGNITUDES)])
-            halves = (self.shuffle_vector(codes, codes, half(list(range(i, i + 8)))) for i in (0, 8))
-            low, high = (self.intrinsic("llvm.x86.avx2.permd", half, table, part) for part in halves)
-            bits = self.shuffle_vector(low, high, INTS(list(range(LANES))))
-            return self.bitcast(self.xor(bits, self.shl(codes, INTS(28))), FLOATS)
         size = self.and_(codes, INTS(7))
         normal = self.add(self.shl(size, INTS(22)), INTS(126 << 23))
         small = self.and_(self.neg(size), INTS(float_bits(0.5)))

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,16 +26,18 @@ _LAUNCHER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_ui
 _FEATURES: dict[Isa, tuple[str, ...]] = {
     "avx512_bf16": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16"),
     "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
-    "avx2": ("avx2", "fma"),
+    "avx2": ("avx2", "fma", "f16c"),
     "portable": (),
 }
 
 
 @functools.cache
 def supported_isas() -> tuple[Isa, ...]:
-    """The instruction sets that this processor runs, best first."""
-    host = binding.get_host_cpu_features()
-    return tuple(isa for isa, needs in _FEATURES.items() if all(host.get(need) for need in needs))
+    """The instruction sets that this processor runs, best first. `ATEN_CPU_CAPABILITY` caps ours as it does torch's."""
+    host, isas = binding.get_host_cpu_features(), list(_FEATURES)
+    caps: dict[str | None, Isa] = {"avx2": "avx2", "default": "portable"}
+    best = caps.get(os.environ.get("ATEN_CPU_CAPABILITY"), isas[0])
+    return tuple(isa for isa in isas[isas.index(best) :] if all(host.get(need) for need in _FEATURES[isa]))
 
 
 def float_bits(value: float) -> int:

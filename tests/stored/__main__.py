@@ -5,13 +5,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import torch
-
 from conf.load import load
 from conf.schema import QuantSettings
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.export import Export
 from modeling.manifest import read_manifest
-from modeling.samples import read_samples
+from modeling.samples import SAMPLES, read_samples
 from modeling.source import open_source
 from registry.preferences import Preferences
 from registry.store import Registry
@@ -23,7 +22,7 @@ from train.plan import Plan, prepare_run
 
 def train(out, recipe, *overrides, pause_at=None):
     run = prepare_run(load(recipe, [f"out={out}", "train.steps=2", "train.batch_size=4", *overrides]))
-    Loop(run, Plan.from_json(run.read_plan()), Path(out, "data"), torch.device("cpu")).train({"worker": "w"}, pause_at)
+    Loop(run, Plan.from_json(run.read_plan()), Path(out, "data"), CpuBackend()).train({"worker": "w"}, pause_at)
 
 
 def write():
@@ -53,7 +52,7 @@ def write():
 
 def make_paths_relative():
     for path in Path().rglob("*.json"):
-        path.write_text(path.read_text().replace(f"{Path.cwd()}/", "./").replace(f"{tiny.SAMPLES}/", ""))
+        path.write_text(path.read_text().replace(f"{Path.cwd()}/", "./").replace(f"{SAMPLES}/", ""))
     for path in Path().rglob("seatrial.json"):
         read_manifest(path.parent).write(path.parent)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from conf.schema import Settings
+from modeling.backends.base import Backend
 from modeling.decision.model import DecisionModel, Encoder
 from modeling.kinds import uncached
 from modeling.samples import shipped
@@ -33,10 +34,10 @@ class DecisionRecipe(Recipe):
     kind = "decision"
     metrics = staticmethod(quality.metrics)
 
-    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
-        super().__init__(settings, base, device)
+    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
+        super().__init__(settings, base, backend)
         self._settings = settings.train
-        self._tuned = tuning.Tuned(settings, base, device, settings.train.schedule == "prefix")
+        self._tuned = tuning.Tuned(settings, base, backend, settings.train.schedule == "prefix")
         self.model = DecisionModel(self._tuned.network, base, uncached(), settings.model.head)
         self.schedule = self.model.backbone.schedule
 
@@ -44,7 +45,9 @@ class DecisionRecipe(Recipe):
     def intake(settings: Settings, base: Source) -> Intake:
         groups = ("head", "lora") if settings.model.head == "joint" else ("lora",)
         measure, schedule = by_input(Encoder(base, settings.model.head)), tuning.check_base(settings, base)
-        return Intake(DecisionReader(settings.data), measure, schedule, groups, lambda: shipped("decision"))
+        return Intake(
+            DecisionReader(settings.data), measure, schedule, groups, lambda: shipped("decision"), sample_batch_size=8
+        )
 
     def groups(self) -> dict[str, Group]:
         head = Group(list(self.model.head.parameters()), Schedule.of_head(self._settings))

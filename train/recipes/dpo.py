@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from conf.schema import Settings
+from modeling.backends.base import Backend
 from modeling.chat.render import Renderer, Turn
 from modeling.samples import shipped
 from modeling.source import Source
@@ -26,8 +27,8 @@ def _sides(renderer: Renderer, rows: Sequence[Row]) -> list[list[Turn]]:
 
 
 class DpoRecipe(ChatRecipe):
-    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
-        super().__init__(settings, base, device)
+    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
+        super().__init__(settings, base, backend)
         self._initial = tuning.InitialPolicy(self.tuned)
 
     @staticmethod

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from conf.errors import InputError
-from conf.schema import Settings
+from conf.schema import EngineSettings, Settings
 from modeling import adapter
+from modeling.backends.base import Backend
 from modeling.image import folder
 from modeling.image.model import ImageModel
 from modeling.source import Source
@@ -24,14 +25,14 @@ UNPROMPTED = 0.1  # the share of rows trained without their prompt, for a model 
 
 
 class FlowRecipe(ImageRecipe):
-    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
-        super().__init__(settings, base, device)
+    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
+        super().__init__(settings, base, backend)
         self._settings, self._base = settings.train, base
-        transformer = folder.load_transformer(base).to(device)
-        if settings.model.full or device.type == "cpu":
+        transformer = folder.load_transformer(base).to(backend.device)
+        if settings.model.full or backend.computes_in_fp32(EngineSettings()):
             transformer.float().requires_grad_(settings.model.full)
         self._adapter = None if settings.model.full else adapter.Trainable(transformer, settings.model, base)
-        self.model = ImageModel(base, transformer, device, sampling_for(settings, base), None)
+        self.model = ImageModel(base, transformer, backend, sampling_for(settings, base), None)
 
     @staticmethod
     def intake(settings: Settings, base: Source) -> Intake:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from conf.errors import InputError
 from conf.home import home
 from conf.schema import Settings
+from modeling.backends.base import Backend
 from modeling.image import folder, predictor
 from modeling.image.model import ImageModel
 from modeling.kinds import uncached
@@ -29,13 +30,15 @@ from train.schedule import Schedule
 
 
 class FusionRecipe(ImageRecipe):
-    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
-        super().__init__(settings, base, device)
+    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
+        super().__init__(settings, base, backend)
         self._settings, teacher = settings, folder.load_transformer(base)
-        student = predictor.Predictor(teacher, settings.fusion.blocks).to(device, torch.float32).requires_grad_()
-        place(teacher, device, uncached(tuning.activations(settings, device)), fuse=False)
+        student = (
+            predictor.Predictor(teacher, settings.fusion.blocks).to(backend.device, torch.float32).requires_grad_()
+        )
+        place(teacher, backend, uncached(tuning.activations(settings, backend)), fuse=False)
         sampling = replace(sampling_for(settings, base), full_every=settings.fusion.full_every)
-        self.model = ImageModel(base, teacher, device, sampling, student)
+        self.model = ImageModel(base, teacher, backend, sampling, student)
         self._skipped = [step for step in range(sampling.steps) if step % sampling.full_every]
         self._trajectories = (
             trajectories.Store(home() / "trajectories", self.model, base.base_revision)

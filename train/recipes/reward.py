@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from conf.schema import Settings
+from modeling.backends.base import Backend
 from modeling.chat.render import Renderer
 from modeling.chat.reward import RewardModel
 from modeling.network import load_config
 from modeling.samples import shipped
 from modeling.source import Source, locate
-from modeling.tree import tree_size
+from modeling.tree.packing import tree_size
 from train import tuning
 from train.chat_recipe import SCORED_ROWS, ChatRecipe, pairwise_terms
 from train.data.chats import read_pairs
@@ -37,7 +38,7 @@ def _sums(model: RewardModel, rows: Sequence[Row]) -> dict[str, float]:
 class RewardRecipe(ChatRecipe):
     kind = "reward"
 
-    def build(self, base: Source, device: torch.device) -> RewardModel:
+    def build(self, base: Source, backend: Backend) -> RewardModel:
         network, own = self.tuned.network, self.settings.chat
         settings = replace(own, reward_template=own.template, reward_label=None, reward_tokens=None)
         return RewardModel(network.stock, network.backbone, base, settings)

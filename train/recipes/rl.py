@@ -10,13 +10,15 @@ from torch import Tensor
 
 from conf.errors import InputError
 from conf.schema import RlSettings, Settings
-from modeling.backbone import caches_trees
+from modeling.backends.base import Backend
 from modeling.chat.model import ChatModel, reply_tokens
 from modeling.chat.render import Renderer, Turn
-from modeling.chat.request import ChatRequest, Sampling
+from modeling.chat.request import ChatRequest
 from modeling.network import load_config
 from modeling.samples import shipped
+from modeling.sampling import Sampling
 from modeling.source import Source
+from modeling.tree.backbone import caches_trees
 from train import parallel, tuning
 from train.chat_recipe import SCORED_ROWS, ChatRecipe, group_names, refuse_sharding
 from train.data.chats import read_tasks
@@ -42,10 +44,10 @@ def _greedy(model: ChatModel, reward: rewards.Rewards, rows: Sequence[Row], sett
 
 
 class RlRecipe(ChatRecipe):
-    def __init__(self, settings: Settings, base: Source, device: torch.device) -> None:
-        super().__init__(settings, base, device, caches_trees(load_config(base).get_text_config()))
+    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
+        super().__init__(settings, base, backend, caches_trees(load_config(base).get_text_config()))
         self._initial = tuning.InitialPolicy(self.tuned) if settings.rl.beta else None
-        self._reward = rewards.open_rewards(settings, device)
+        self._reward = rewards.open_rewards(settings, backend)
 
     @staticmethod
     def intake(settings: Settings, base: Source) -> Intake:
@@ -129,5 +131,5 @@ class RlRecipe(ChatRecipe):
 
     @staticmethod
     def score(model: Any, rows: Rows, settings: Settings) -> dict[str, float]:
-        reward = rewards.open_rewards(settings, model.backbone.device)
+        reward = rewards.open_rewards(settings, model.backbone.backend)
         return ChatRecipe.metrics([_greedy(model, reward, batch, settings.rl) for batch in rows.batches(SCORED_ROWS)])

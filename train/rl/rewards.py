@@ -13,10 +13,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from conf.errors import InputError
 from conf.schema import Settings
+from modeling.backends.base import Backend
 from modeling.chat.reward import check_reward, load_reward
 from modeling.source import locate, open_source
 from train.data.staging import Row
@@ -51,13 +50,13 @@ def check(settings: Settings) -> None:
         settings.rl.reward = locate(name)
 
 
-def open_rewards(settings: Settings, device: torch.device) -> Rewards:
+def open_rewards(settings: Settings, backend: Backend) -> Rewards:
     name = settings.rl.reward
     if read := MATCHES.get(name):
         return lambda row, replies: [float(read(reply) == read(row["fields"]["answer"])) for reply in replies]
     if FUNCTION.fullmatch(name):
         return UserFunction(name, settings.rl.reward_timeout_s)
-    rate = load_reward(open_source(name), settings.engine, settings.chat, device).rate
+    rate = load_reward(open_source(name), settings.engine, settings.chat, backend).rate
     return lambda row, replies: rate(
         [[*row["input"]["messages"], {"role": "assistant", "content": r}] for r in replies]
     )

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.attention import TiledAttention, TreePass
-from modeling.backbone import Backbone
 from modeling.chat.model import reply_states
 from modeling.chat.render import Turn
-from modeling.tree import pack
+from modeling.tree.backbone import Backbone
+from modeling.tree.batch import Batch
+from modeling.tree.packing import pack
 
 Boundary = dict[Hashable, Tensor]  # for the prompts' tokens: keys and values by loop and layer, and "states"
 Terms = dict[str, Tensor]
@@ -46,7 +46,7 @@ class Waves:
         totals = defaultdict[str, Any](int)
         for turns, place in self._waves[:-1]:
             terms = work(self._states(turns, constants), place)
-            with torch.autocast(self._backbone.device.type, enabled=False):
+            with self._backbone.backend.autocast(False):
                 gradients = torch.autograd.grad(terms["loss"], inputs, allow_unused=True)
             for index, gradient in enumerate(gradients):
                 if gradient is not None:
@@ -70,9 +70,7 @@ class Waves:
                 boundary[name] = values
             return values
 
-        everything = np.arange(len(tree))
-        attend = TiledAttention(tree, everything, everything, self._backbone.device)
-        keep("states", self._backbone.compute(tree, everything, TreePass(attend, keep), loops=True))
+        keep("states", self._backbone.compute(Batch.of(tree), keep, loops=True))
         return open_.pop()
 
     def _states(self, turns: Sequence[Turn], boundary: Boundary) -> Tensor:
@@ -85,9 +83,9 @@ class Waves:
         fresh, states = np.flatnonzero(slots < 0), boundary["states"]
         slots[fresh] = len(self._prompts) + np.arange(len(fresh))
         if len(fresh):
-            attend = TiledAttention(tree, fresh, slots, device)
-            tree_pass = TreePass(attend, lambda name, values: torch.cat([boundary[name], values]))
-            states = torch.cat([states, self._backbone.compute(tree, fresh, tree_pass, loops=True)])
+            batch = Batch.of(tree, fresh, slots)
+            own = self._backbone.compute(batch, lambda name, values: torch.cat([boundary[name], values]), loops=True)
+            states = torch.cat([states, own])
         rows = np.concatenate([row[turn.start - 1 :] for turn, row in zip(turns, tree.rows, strict=True)])
         return states[torch.as_tensor(slots[rows], device=device)]
 

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.gpu`: checks every GPU kernel, then times them. It needs no Ray and no download."""

@@ -1,0 +1,1 @@
+"""The CPU backend: kernels compiled for this processor, over FP32 activations."""

@@ -1,0 +1,124 @@
+"""All layers of a Llama-style model as one `Program`. At a few tokens, Python would take as long as the kernels.
+
+It calls the kernels of `layer.py` in the same order, and so gives the same bits. It takes no adapter and no gradient.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.backends.cpu import attention, kernels
+from modeling.backends.cpu.layer import FAMILIES, PRODUCTS
+from modeling.tree.attention import window_of
+from modeling.tree.batch import Batch
+from modeling.tree.cache import PrefixCache
+from quant.cpu.jit import float_bits, supported_isas
+from quant.cpu.linear import CpuLinear
+from quant.cpu.program import Argument, Call, Given, Program
+from quant.swap import Sibling
+
+FEW_ROWS = 16  # below this, waking the other threads takes longer than a row kernel
+X, ROWS, THREADS = Given("x"), Given("rows"), Given("threads")
+SCRATCH = NORMED, NARROW, PRODUCT, Q, K, MIXED = [
+    Given(name) for name in ("normed", "narrow", "product", "q", "k", "mixed")
+]
+LAYOUT = [Given(name) for name in ("fresh", "slots", "ends", "positions")]
+
+
+def is_stackable(decoder: Any) -> bool:
+    """Whether every layer has the short way, with its siblings fused."""
+    return decoder.config.model_type in FAMILIES and all(
+        "forward" in vars(layer)
+        and all(
+            isinstance(layer.get_submodule(name), CpuLinear if name.endswith(("o_proj", "down_proj")) else Sibling)
+            for name in PRODUCTS
+        )
+        for layer in decoder.layers
+    )
+
+
+class Stack:
+    def __init__(self, decoder: Any, cache: PrefixCache, between_layers: Callable[[], None]) -> None:
+        """`between_layers` may change torch's threads. It is called in passes of many rows, which take long."""
+        self._decoder, self._config, self._between_layers = decoder, decoder.config, between_layers
+        self._width = 0  # of a row of scratch
+        by_layer = []
+        for layer in decoder.layers:
+            self._calls = list[Call]()
+            self._attention(layer, cache)
+            self._mlp(layer)
+            by_layer.append(self._calls)
+        self._layers = [Program(calls) for calls in by_layer]
+        self._whole = Program([call for calls in by_layer for call in calls])
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Returns the states of the batch's tokens, whose keys and values go to their slots in the cache."""
+        rows, config, layout = len(batch), self._config, batch.layout
+        x = self._decoder.embed_tokens(torch.from_numpy(batch.tokens))
+        cos, sin = self._decoder.rotary_emb(x, torch.from_numpy(batch.positions)[None])
+        scratch = torch.empty(len(SCRATCH), rows, self._width, dtype=torch.float32)
+        tensors = {"x": x, "cos": cos.contiguous(), "sin": sin.contiguous()}
+        tensors |= {given.name: room for given, room in zip(SCRATCH, scratch, strict=True)}
+        arrays = {"fresh": batch.fresh, "slots": layout.slots, "ends": layout.ends, "positions": layout.positions}
+        arrays |= {"targets": batch.targets, "in_order": np.arange(rows)}
+        values = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        values |= {name: array.ctypes.data for name, array in arrays.items()}
+        values |= {
+            "rows": rows,
+            "q_rows": rows * config.num_attention_heads,
+            "k_rows": rows * config.num_key_value_heads,
+        }
+        for program in self._layers if rows >= FEW_ROWS else [self._whole]:
+            self._between_layers()
+            threads = torch.get_num_threads()
+            program(values | {"threads": threads, "row_threads": threads if rows >= FEW_ROWS else 1})
+        return self._decoder.norm(x)
+
+    def _rows(self, builder: type, *arguments: Argument) -> None:
+        self._calls.append((kernels.compiled(builder), Given("row_threads"), arguments))
+
+    def _norm(self, norm: Any, x: Given, out: Given, rows: Given = ROWS) -> None:
+        eps = float_bits(self._config.rms_norm_eps)
+        self._rows(kernels.Norm, x, norm.weight.data_ptr(), out, eps, rows, len(norm.weight))
+
+    def _multiply(self, linear: CpuLinear, x: Given) -> int:
+        """Into PRODUCT. Returns the stride of its rows."""
+        if linear.bf16_inputs:
+            self._rows(kernels.Narrow, x, x := NARROW, ROWS, linear.in_features)
+        self._calls.append((linear.gemm, THREADS, linear.arguments(x, PRODUCT, ROWS)))
+        self._width = max(self._width, linear.in_features, linear.padded_rows)
+        return linear.padded_rows
+
+    def _add(self, linear: CpuLinear, x: Given) -> None:
+        self._rows(kernels.Add, PRODUCT, X, self._multiply(linear, x), ROWS, linear.out_features)
+
+    def _attention(self, layer: Any, cache: PrefixCache) -> None:
+        own, heads, kv_heads = layer.self_attn, self._config.num_attention_heads, self._config.num_key_value_heads
+        dim, q_width, kv_width = own.head_dim, heads * own.head_dim, kv_heads * own.head_dim
+        self._norm(layer.input_layernorm, X, NORMED)
+        stride = self._multiply(own.q_proj.fused, NORMED)
+        for name, x, out, count in (("q", PRODUCT, Q, heads), ("k", PRODUCT + 4 * q_width, K, kv_heads)):
+            if norm := getattr(own, f"{name}_norm", None):
+                self._rows(kernels.Scatter, x, x := MIXED, Given("in_order"), stride, ROWS, count * dim)
+                self._norm(norm, x, x, Given(f"{name}_rows"))
+            sizes = count * dim if norm else stride, count * dim, count, ROWS, dim
+            self._rows(kernels.Rotate, x, Given("cos"), Given("sin"), out, *sizes)
+        keys, values = (cache.reserve((0, id(own), name), torch.empty(0, kv_heads, dim)).data_ptr() for name in "kv")
+        self._rows(kernels.Scatter, K, keys, Given("targets"), kv_width, ROWS, kv_width)
+        self._rows(
+            kernels.Scatter, PRODUCT + 4 * (q_width + kv_width), values, Given("targets"), stride, ROWS, kv_width
+        )
+        window = window_of(own) or attention.NO_WINDOW
+        arguments: list[Argument] = [Q, keys, values, MIXED, *LAYOUT, q_width, kv_width, kv_width, ROWS, window]
+        kernel = attention.compiled(supported_isas()[0], heads, kv_heads, dim)
+        self._calls.append((kernel, THREADS, [*arguments, float_bits(own.scaling)]))
+        self._add(own.o_proj, MIXED)
+
+    def _mlp(self, layer: Any) -> None:
+        self._norm(layer.post_attention_layernorm, X, NORMED)
+        stride, width = self._multiply(layer.mlp.gate_proj.fused, NORMED), layer.mlp.down_proj.in_features
+        self._rows(kernels.Swiglu, PRODUCT, PRODUCT + 4 * width, MIXED, stride, stride, ROWS, width)
+        self._add(layer.mlp.down_proj, MIXED)

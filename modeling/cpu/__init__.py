@@ -1,1 +1,0 @@
-"""What a decoder does between its products, as compiled kernels."""

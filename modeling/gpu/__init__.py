@@ -1,1 +1,0 @@
-"""Opt-in inference paths for GPUs."""

@@ -1,0 +1,64 @@
+"""A transformers decoder as the prefix tree sees it: its sizes, and one pass through its own layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.tree.attention import Heads, TreePass
+from modeling.tree.batch import Batch
+from modeling.tree.packing import Path
+
+
+@dataclass(eq=False)
+class Decoder:
+    module: Any
+    device: torch.device
+    tokens_computed: int = 0  # ever, padding left out
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of its activations. Matrices may be stored in a narrower one, but the gains of norms are not."""
+        gains = [parameter for parameter in self.module.parameters() if parameter.dim() == 1]
+        return gains[-1].dtype if gains else torch.float32
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(*_head_sizes(self.module.config), self.dtype)
+
+    @property
+    def token_bytes(self) -> int:
+        return cached_values(self.module.config) * self.dtype.itemsize
+
+    def states(self, batch: Batch, tree_pass: TreePass, loops: bool = False) -> Tensor:
+        """Returns the states of the batch's tokens. `tree_pass` supplies the keys and values of the others."""
+        tokens, positions = (torch.as_tensor(x, device=self.device)[None] for x in (batch.tokens, batch.positions))
+        return last_states(self.module(tokens, position_ids=positions, use_cache=False, tree=tree_pass), loops)
+
+
+def _head_sizes(config: Any) -> tuple[int, int, int]:
+    heads = config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, dim
+
+
+def cached_values(config: Any) -> int:
+    """Returns how many numbers a cache holds for one token."""
+    _, kv_heads, dim = _head_sizes(config)
+    layers = config.num_hidden_layers * getattr(config, "total_ut_steps", 1)
+    return 2 * layers * kv_heads * dim + config.hidden_size
+
+
+def last_states(output: Any, loops: bool) -> Tensor:
+    """Returns [tokens, hidden], or with `loops` [tokens, loops, hidden]."""
+    if not loops:
+        return output.last_hidden_state.flatten(0, 1)
+    return torch.stack(output.get("loop_states", [output.last_hidden_state]), 2).flatten(0, 1)
+
+
+def probe_paths(vocabulary: int) -> list[Path]:
+    """Returns the few inputs on which a shortcut is held against the plain path: two branches and a second root."""
+    tokens = tuple(np.random.default_rng(0).integers(vocabulary, size=18).tolist())
+    return [tokens[:10], tokens[:6] + tokens[10:15], tokens[15:]]

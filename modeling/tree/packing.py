@@ -1,0 +1,57 @@
+"""Packs token sequences into a prefix tree, so that a shared prefix is computed once."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Path = tuple[int, ...]  # token ids from the root
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Tokens in depth-first order: token j is an ancestor of token i, or i itself, if j <= i < ends[j]."""
+
+    tokens: np.ndarray  # [size]
+    positions: np.ndarray  # [size], the depth of each token
+    ends: np.ndarray  # [size], one past the last descendant
+    owners: np.ndarray  # [size], a path that runs through the token
+    rows: list[np.ndarray]  # for each path, where its tokens are
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def leaves(self) -> list[np.ndarray]:
+        """The rows of the paths that no other path continues."""
+        return [self.rows[owner] for owner in self.owners[self.ends == np.arange(len(self)) + 1]]
+
+
+def pack(paths: Sequence[Path], apart: bool = False) -> Tree:
+    """In sorted order, a path shares with the one before it all that it shares with any earlier one.
+
+    Paths that are kept `apart` share nothing.
+    """
+    tokens, positions, ends, owners = np.empty((4, sum(map(len, paths))), dtype=np.int64)
+    rows = [np.empty(0, dtype=np.int64)] * len(paths)
+    previous, size = np.empty(0, dtype=np.int64), 0
+    for index in sorted(range(len(paths)), key=paths.__getitem__):
+        path = np.array(paths[index], dtype=np.int64)
+        overlap = 0 if apart else min(len(path), len(previous))
+        differences = np.flatnonzero(path[:overlap] != tokens[previous[:overlap]])
+        shared = differences[0] if len(differences) else overlap
+        ends[previous[shared:]] = size
+        new = np.arange(size, size + len(path) - shared)
+        tokens[new], positions[new], owners[new] = path[shared:], np.arange(shared, len(path)), index
+        rows[index] = previous = np.concatenate([previous[:shared], new])
+        size += len(new)
+    ends[previous] = size
+    return Tree(tokens[:size], positions[:size], ends[:size], owners[:size], rows)
+
+
+def tree_size(paths: Sequence[Path]) -> int:
+    """len(pack(paths)), without building the tree."""
+    ordered = sorted(paths)
+    shared = (len(os.path.commonprefix(pair)) for pair in itertools.pairwise(ordered))  # noqa: RUF071
+    return sum(map(len, ordered)) - sum(shared)
