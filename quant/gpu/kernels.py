@@ -91,7 +91,7 @@ def matmul_kernel(
             total = tl.dot(runs[plane].to(inputs.dtype), inputs, total, input_precision="ieee")
     total *= 256 * tl.load(row_scale + n, n < N, 0.0)[:, None]
     if bias is not None:
-        total += tl.load(bias + n, (n < N) & (split == 0), 0.0).to(tl.float32)[:, None]
+        total += tl.load(bias + n, n < tl.where(split == 0, N, 0), 0.0).to(tl.float32)[:, None]
     where, live = m[None, :] * N + n[:, None], (m < M)[None, :] & (n < N)[:, None]
     if splits == 1:
         tl.store(out + where, total.to(out.dtype.element_ty), live)
