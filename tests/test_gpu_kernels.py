@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 from modeling.backends.cpu.backend import CpuBackend
 from modeling.backends.cuda import sampling
 from modeling.backends.cuda.inputs import KernelAttention
+from modeling.backends.cuda.interpreted import mend_interpreter
 from modeling.sampling import NOT_FINITE, Draw, Sampling
 from modeling.tree.attention import Heads
 from modeling.tree.batch import Batch
@@ -27,6 +28,8 @@ from tests import tiny
 from tests.test_cpu_kernels import every_scale_and_code
 from tests.test_nvfp4 import library_decode
 from tests.test_tree import branching_paths
+
+mend_interpreter()
 
 
 def test_expanding_every_code_under_every_scale_byte_is_exact():
@@ -57,7 +60,7 @@ def test_fp8_rounds_each_row_under_its_own_scale():
     layer.fp8 = True
     x = torch.randn(4, 272) * torch.tensor([[1e-3], [1], [1e4], [0]])
     found = layer(x) - bias
-    assert all(1e-3 < tiny.relative_error(found[row], x[row] @ dense.T) < 0.08 for row in range(3))
+    assert all(1e-3 < tiny.relative_error(found[row], x[row] @ dense.T) < 0.05 for row in range(3))
     assert not found[3].any()
 
 

@@ -1,5 +1,6 @@
 """Launches the attention kernels over a batch that is on the device."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,18 @@ from modeling.backends.cuda import attention_kernels as kernels
 from modeling.tree.attention import Heads
 
 NO_WINDOW = 1 << 30
-PROGRAMS, MOST_PARTS = 256, 32  # a decode step is cut into about two programs for each multiprocessor of a large GPU
+MOST_PARTS = 32  # of one reply's path in a decode step
 
 
 def block_size(heads: Heads) -> int:
     """Returns the most queries and keys at once that fit the shared memory of every GPU."""
     return max(16, min(64, (16 << 10) // (next_power_of_2(heads.dim) * heads.dtype.itemsize)))
+
+
+@functools.cache
+def _programs(device: torch.device) -> int:
+    """Returns how many programs keep the device busy: two for each multiprocessor, and a few in the interpreter."""
+    return 2 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
 def _shape(q: Tensor, k: Tensor, block: int) -> tuple[int, ...]:
@@ -94,7 +101,7 @@ class DecodeAttend:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         (replies, heads, dim), kv_heads, shape = q.shape, k.shape[1], _shape(q, k, self.block)
-        count = min(MOST_PARTS, cdiv(PROGRAMS, replies * kv_heads))
+        count = min(MOST_PARTS, cdiv(_programs(q.device), replies * kv_heads))
         q = q.contiguous()
         parts = q.new_empty(replies * heads * count, dim, dtype=torch.float32)
         log_sums, out = parts.new_empty(len(parts)), torch.empty_like(q)

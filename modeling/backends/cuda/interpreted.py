@@ -6,16 +6,39 @@ The interpreter runs neither inline assembly nor BF16 arithmetic, so give it mod
 import functools
 import time
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
+import triton.language as tl
 from torch import Tensor
+from triton.runtime import interpreter
 
 from modeling.backends.cpu.backend import CpuBackend
 from modeling.backends.cuda.backend import CudaBackend
 from modeling.backends.cuda.graphs import Buckets, Replay
 from modeling.backends.cuda.linears import FP4Linears
 from quant.gpu.tuning import Tuner
+
+_convert, _patch_once = interpreter.InterpreterBuilder.create_fp_to_fp, functools.cache(interpreter._patch_lang)
+
+
+def _convert_rightly(builder: Any, source: Any, target: Any, rounding: Any) -> Any:
+    """The interpreter's own rounding to FP8 drops a carry into the exponent, which halves the number."""
+    if target.scalar != tl.float8e4nv:
+        return _convert(builder, source, target, rounding)
+    rounded = torch.from_numpy(source.data).to(torch.float8_e4m3fn)
+    return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), target.scalar)
+
+
+def _call_quickly(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The interpreter patches the whole language again at each call inside a kernel, which takes most of its time."""
+    _patch_once(function.fn)
+    return function.rewrite()(*args, **kwargs)
+
+
+def mend_interpreter() -> None:
+    interpreter.InterpreterBuilder.create_fp_to_fp = _convert_rightly
+    interpreter.InterpretedFunction.__call__ = _call_quickly
 
 
 class InterpretedBackend(CudaBackend):
@@ -25,6 +48,7 @@ class InterpretedBackend(CudaBackend):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
         self._host = CpuBackend()
+        mend_interpreter()
 
     @functools.cached_property
     def _fp4(self) -> FP4Linears:
