@@ -138,7 +138,7 @@ def test_with_every_step_full_the_output_is_the_stock_pipelines(start_loop, pret
     options = {"height": 32, "width": 32, "num_inference_steps": 4, "guidance_scale": 3, "output_type": "np"}
     expected = stock("bright", generator=torch.Generator().manual_seed(1), **options, **model.family.options)[0]
     batch = [model.encode(BODIES[1])]
-    assert np.array_equal(model.draw(batch, 4, None).numpy().ravel(), expected.ravel())
+    assert np.abs(model.draw(batch, 4, None).numpy().ravel() - expected.ravel()).max() < 1e-6  # a last bit on some CPUs
     assert torch.equal(model.outputs(batch)[0], model.draw(batch, 4, predictor.reuse)[0])  # untrained, it only reuses
 
     loop.train({"worker": "w"})

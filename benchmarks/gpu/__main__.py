@@ -2,18 +2,18 @@
 
 import argparse
 import importlib
-import multiprocessing
 import os
+import subprocess
 import sys
 import time
 
 # The seconds by which each part must have ended, counted from the start. What one leaves, the next may use.
 DEADLINES = {"kernels": 100, "matmul": 200, "decode": 300, "prefill": 400, "training": 470}
-TINY_S = 600  # for each part
 
 
 def run_part(name: str, tiny: bool) -> None:
-    from benchmarks.gpu.rig import Rig  # Triton reads TRITON_INTERPRET as it is imported
+    os.environ["TRITON_INTERPRET"] = str(int(tiny))
+    from benchmarks.gpu.rig import Rig  # Triton reads that variable as it is imported
 
     rig = Rig.interpreted() if tiny else Rig.on_gpu()
     print(f"\n== {name}, on {rig.backend.describe()}", flush=True)
@@ -21,28 +21,27 @@ def run_part(name: str, tiny: bool) -> None:
     rig.finish()
 
 
+def passes(name: str, tiny: bool, seconds: float) -> bool:
+    command = [sys.executable, "-m", "benchmarks.gpu", name, *(["--tiny"] if tiny else [])]
+    try:
+        return subprocess.run(command, timeout=None if tiny else seconds).returncode == 0
+    except subprocess.TimeoutExpired:
+        print(f"Out of time. `python -m benchmarks.gpu {name}` runs it to its end.", flush=True)
+        return False
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(DEADLINES)}, with no time limit; unset: all")
-    parser.add_argument(
-        "--tiny", action="store_true", help="tiny sizes in Triton's interpreter: its times mean nothing"
-    )
+    parser.add_argument("part", nargs="?", choices=DEADLINES, help="only this part, with no time limit")
+    parser.add_argument("--tiny", action="store_true", help="tiny sizes in Triton's interpreter; times mean nothing")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(DEADLINES):
-        parser.error(f"there is no part {unknown.pop()}")
-    os.environ["TRITON_INTERPRET"] = str(int(arguments.tiny))
-    started, failed = time.monotonic(), []
-    for name in arguments.parts or DEADLINES:
-        process = multiprocessing.get_context("spawn").Process(target=run_part, args=(name, arguments.tiny))
-        process.start()
-        left = TINY_S if arguments.tiny else started + DEADLINES[name] - time.monotonic()
-        process.join(None if arguments.parts else left)
-        if process.is_alive():
-            process.kill()
-            process.join()
-            print(f"Out of time. `python -m benchmarks.gpu {name}` runs it to its end.", flush=True)
-        if process.exitcode:
-            failed.append(name)
+    if arguments.part:
+        run_part(arguments.part, arguments.tiny)
+        return 0
+    started = time.monotonic()
+    failed = [
+        name for name, end in DEADLINES.items() if not passes(name, arguments.tiny, started + end - time.monotonic())
+    ]
     print(f"\n{time.monotonic() - started:.0f} s. {'Failed: ' + ', '.join(failed) if failed else 'No part failed'}.")
     return 1 if failed else 0
 
