@@ -14,7 +14,7 @@ run: install
 	$(BIN)/seatrial run
 
 test: quick
-	$(BIN)/pytest -m 'slow and not drill'
+	$(BIN)/pytest -m 'slow and not drill' --numprocesses 2 --dist loadfile
 
 quick: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -59,7 +59,7 @@ class HostOnly(InterpretedBackend):
     def attention(self, heads: Heads, engine: EngineSettings) -> Attention:
         return KernelAttention(heads, self.device)
 
-    def stack(self, decoder: Decoder, cache: PrefixCache | None, *_: Any) -> Forward:  # type: ignore[override]
+    def stack(self, decoder: Decoder, cache: PrefixCache | None, *_: Any) -> Forward:
         idle: Any = Idle(decoder)
         inputs = Inputs(decoder.heads, self.device)
         return Graphs(idle, inputs, cache.capacity if cache else 0, self.buckets, self._capturing())
