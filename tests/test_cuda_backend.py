@@ -49,7 +49,9 @@ def error_of(states, stock, path):
     return tiny.relative_error(stock.lm_head(states), stock(torch.tensor([path])).logits[0, -len(states) :])
 
 
-@pytest.mark.parametrize("family", stack.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name if name == "qwen3" else pytest.param(name, marks=pytest.mark.slow) for name in stack.FAMILIES]
+)
 @torch.no_grad()
 def test_trees_cache_hits_graphs_and_eviction_give_the_logits_of_transformers(tmp_path, family, unchecked):
     stock = plain_model(save_with_gains(tmp_path, family))
@@ -81,6 +83,7 @@ def test_trees_cache_hits_graphs_and_eviction_give_the_logits_of_transformers(tm
     decode(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["fp4", "adapter", "gpt2"])
 def test_a_chat_model_generates_what_transformers_does(tmp_path, base, variant, unchecked, monkeypatch):
     monkeypatch.setattr("quant.gpu.tuning.Tuner.tiles", lambda *_: {16: Tile(16, 64, 4, 1)})

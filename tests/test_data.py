@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from conf.errors import InputError
 from conf.load import load
 from conf.schema import DataSettings
+from modeling.samples import SAMPLES
 from tests import tiny
 from train.data.decisions import DecisionReader
 from train.data.order import batch_at, share_out
@@ -167,7 +168,7 @@ def test_rows_that_are_too_long_or_also_in_the_test_file_are_reported(base, tmp_
 
 def test_the_sample_test_rows_share_no_sentence_with_its_training_rows():
     def sentences(name):
-        states = (json.loads(line)["state"] for line in (tiny.SAMPLES / name).read_text().splitlines())
+        states = (json.loads(line)["state"] for line in (SAMPLES / name).read_text().splitlines())
         return {part.strip() for state in states for part in state.translate(str.maketrans("?!", "..")).split(".")} - {
             ""
         }
