@@ -1,1 +1,1 @@
-"""Entry points: the command line and the embedded cluster."""
+"""The entry points: the command line and the embedded cluster."""

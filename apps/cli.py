@@ -6,12 +6,13 @@ import logging
 import os
 import signal
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from apps.result import Result
 from conf.errors import CheckError, InputError, shortage
+from conf.schema import Settings
 
 app = typer.Typer(
     help="From a labelled file to a fine-tuned, 4-bit, load-tested model behind an HTTP endpoint. "
@@ -26,7 +27,7 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 RecipeAndOverrides = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", show_default=False)]
 
 
-def _settings(arguments: list[str] | None, recipe: str | None = None) -> Any:
+def _settings(arguments: list[str] | None, recipe: str | None = None) -> Settings:
     """With a default `recipe`, a first argument that is no setting names another, or a YAML file."""
     from conf.load import load
 
@@ -40,16 +41,16 @@ def _settings(arguments: list[str] | None, recipe: str | None = None) -> Any:
 def run(arguments: RecipeAndOverrides = None) -> Result:
     """Train, quantise, deploy in BF16 and FP4, and stress-check."""
     settings = _settings(arguments, "decision")
-    from apps import line
+    from apps.commands import submitting
 
-    return line.run(settings)
+    return submitting.run(settings)
 
 
 @app.command()
 def train(arguments: RecipeAndOverrides = None) -> Result:
     """Train alone. The same `out` resumes."""
     settings = _settings(arguments, "decision")
-    from apps import training
+    from apps.commands import training
 
     return training.train(settings)
 
@@ -58,7 +59,7 @@ def train(arguments: RecipeAndOverrides = None) -> Result:
 def probe(arguments: RecipeAndOverrides = None) -> Result:
     """Will this train here, and in what memory and time?"""
     settings = _settings(arguments, "decision")
-    from apps import training
+    from apps.commands import training
 
     return training.probe(settings)
 
@@ -66,7 +67,7 @@ def probe(arguments: RecipeAndOverrides = None) -> Result:
 @app.command()
 def audit(run: str, profile: Annotated[str | None, typer.Argument(metavar="[PROFILE]")] = None) -> Result:
     """Check a run's records against its settings, or against a recipe or YAML file."""
-    from apps import auditing
+    from apps.commands import auditing
 
     return auditing.audit(run, profile)
 
@@ -75,7 +76,7 @@ def audit(run: str, profile: Annotated[str | None, typer.Argument(metavar="[PROF
 def evaluate(model: str, overrides: Overrides = None) -> Result:
     """Quality figures: on data.test=FILE, or of an image model against its teacher."""
     settings = _settings(overrides)
-    from apps import evaluation
+    from apps.commands import evaluation
 
     return evaluation.evaluate(model, settings)
 
@@ -84,7 +85,7 @@ def evaluate(model: str, overrides: Overrides = None) -> Result:
 def quantize(model: str, out: str, overrides: Overrides = None) -> Result:
     """Write the FP4 folder, if it passes the fidelity gate."""
     settings = _settings(overrides)
-    from apps import models
+    from apps.commands import models
 
     return models.quantize(model, out, settings)
 
@@ -93,7 +94,7 @@ def quantize(model: str, out: str, overrides: Overrides = None) -> Result:
 def export(model: str, out: str, overrides: Overrides = None) -> Result:
     """Write the BF16 folder, with the adapter merged into its base."""
     settings = _settings(overrides)
-    from apps import models
+    from apps.commands import models
 
     return models.export(model, out, settings)
 
@@ -102,7 +103,7 @@ def export(model: str, out: str, overrides: Overrides = None) -> Result:
 def bench(model: str, overrides: Overrides = None) -> Result:
     """BF16 beside FP4: latency, throughput, memory and agreement."""
     settings = _settings(overrides)
-    from apps import models
+    from apps.commands import models
 
     return models.bench(model, settings)
 
@@ -111,7 +112,7 @@ def bench(model: str, overrides: Overrides = None) -> Result:
 def up(overrides: Overrides = None) -> Result:
     """Start the service, and bring back what was deployed."""
     settings = _settings(overrides)
-    from apps import serving
+    from apps.commands import serving
 
     return serving.up(settings)
 
@@ -119,7 +120,7 @@ def up(overrides: Overrides = None) -> Result:
 @app.command()
 def down() -> Result:
     """Stop the service. The registry keeps what was deployed."""
-    from apps import serving
+    from apps.commands import serving
 
     return serving.down()
 
@@ -127,7 +128,7 @@ def down() -> Result:
 @app.command()
 def status() -> Result:
     """The service's URL, and every submission."""
-    from apps import overview
+    from apps.commands import overview
 
     return overview.status()
 
@@ -136,15 +137,15 @@ def status() -> Result:
 def submit(model: str, overrides: Overrides = None) -> Result:
     """Put a model folder, a PEFT adapter or a hub model through the pipeline."""
     settings = _settings(overrides)
-    from apps import line
+    from apps.commands import submitting
 
-    return line.submit(model, settings)
+    return submitting.submit(model, settings)
 
 
 @app.command()
 def stress(id: str, overrides: Overrides = None) -> Result:
     """Stress-check a submission; sweep=true finds the highest rate that holds its SLO."""
-    from apps import serving
+    from apps.commands import serving
 
     return serving.stress(id, overrides or [])
 
@@ -152,7 +153,7 @@ def stress(id: str, overrides: Overrides = None) -> Result:
 @app.command()
 def deactivate(id: str) -> Result:
     """Take a submission out of service and free its replicas."""
-    from apps import serving
+    from apps.commands import serving
 
     return serving.retire(id, "deactivate")
 
@@ -160,7 +161,7 @@ def deactivate(id: str) -> Result:
 @app.command()
 def redeploy(id: str, overrides: Overrides = None) -> Result:
     """Bring an inactive submission back, if it passes a stress check."""
-    from apps import serving
+    from apps.commands import serving
 
     return serving.redeploy(id, overrides or [])
 
@@ -168,7 +169,7 @@ def redeploy(id: str, overrides: Overrides = None) -> Result:
 @app.command()
 def teardown(id: str) -> Result:
     """Remove a submission's application and artifacts. Its history stays."""
-    from apps import serving
+    from apps.commands import serving
 
     return serving.retire(id, "teardown")
 
@@ -176,7 +177,7 @@ def teardown(id: str) -> Result:
 @app.command()
 def preferences(name: str, out: str) -> Result:
     """Write the preference votes on a chat model's replies, as training data for `dpo` and `reward`."""
-    from apps import overview
+    from apps.commands import overview
 
     return overview.preferences(name, out)
 
@@ -184,16 +185,16 @@ def preferences(name: str, out: str) -> Result:
 @app.command()
 def settings() -> Result:
     """Every setting, with its default."""
-    from apps import overview
+    from apps.commands import overview
 
     return overview.settings()
 
 
 def _execute(arguments: list[str]) -> Result:
-    from apps import cluster
+    from apps.cluster import connection
 
     try:
-        cluster.prepare()
+        connection.prepare()
         result = app(arguments, prog_name="seatrial", standalone_mode=False)
         if isinstance(result, Result):
             return result

@@ -13,18 +13,18 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import httpx
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from benchmarks import servers
 from benchmarks.timing import medians, seconds
 from conf.schema import ModelSettings
-from modeling import machine
-from modeling.samples import PROSE
-from modeling.source import open_source
+from modeling.backends import machine
+from modeling.folder.source import open_source
+from modeling.kinds.samples import PROSE
 
 SHORT, LONG, REPLY, SAMPLES, TOP_K = 64, 1024, 64, 8, 40
 ONE, EIGHT, BEST = "one stream", "eight streams", "best-of-8"
@@ -32,7 +32,7 @@ DTYPES, PATIENCE_S = ("float32", "bfloat16"), 12
 
 
 def timed(work: Callable[[], object]) -> float:
-    """The median of up to five rounds, after one to warm up. A slow rival gets fewer."""
+    """The median of up to five rounds, after one to warm up. A slow pair gets fewer."""
     first = seconds(work)
     return first if first > 2 * PATIENCE_S else medians({0: work}, max(1, min(5, int(PATIENCE_S / first))), warmup=0)[0]
 
@@ -52,7 +52,7 @@ class Prompts:
 
 
 class Client:
-    def __init__(self, url: str, prompts: Prompts, **options: Any) -> None:
+    def __init__(self, url: str, prompts: Prompts, **options: object) -> None:
         self._http, self._prompts = httpx.Client(base_url=url, timeout=600, headers={"Connection": "close"}), prompts
         self._options = {"max_tokens": REPLY} | options
 
@@ -77,7 +77,7 @@ class Client:
 
 
 @torch.inference_mode()
-def generate(model: Any, prompts: Prompts, prefill_once: bool) -> None:
+def generate(model: PreTrainedModel, prompts: Prompts, prefill_once: bool) -> None:
     tokens, cache = torch.tensor([prompts.tokens(prompts.new(LONG))]), None
     if prefill_once:
         (cache := model(tokens[:, :-1], logits_to_keep=1).past_key_values).batch_repeat_interleave(SAMPLES)

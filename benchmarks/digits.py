@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.svm import SVC
 
-from modeling.image.report import FIRST_SEED
+from modeling.kinds.image.report import FIRST_SEED
 
 
 def main(url: str, *models: str) -> None:

@@ -6,36 +6,38 @@ The empty ingress makes one handle call, and has the same Serve options.
 import functools
 import os
 import tempfile
-from typing import Any
 
 import httpx
 
-from apps import cluster
+from apps.cluster import connection
 from benchmarks.servers import free_port
 from benchmarks.timing import medians
 from conf.load import load
+from modeling.kinds.decision.request import DecisionReply
 
 BODY = {"model": "bench", "state": "My parcel is late.", "questions": {"late": {"type": "noul"}}}
 
 
 def measure() -> None:
-    from ray import serve  # only once `cluster.prepare` has run
+    from ray import serve  # only once `connection.prepare` has run
+    from ray.serve.handle import DeploymentHandle
 
     from registry.stores import Stores
     from registry.submission import Status
-    from serve import applications, service
+    from serve import service
+    from serve.control import applications
 
     @serve.deployment(**applications.options())
     class Nothing:
-        async def infer(self, _: Any) -> dict[str, Any]:
-            return {"answers": {}}
+        async def infer(self, _: object) -> DecisionReply:
+            return DecisionReply({}, {})
 
     @serve.deployment(**applications.options())
     class Ingress:
-        def __init__(self, handle: Any) -> None:
+        def __init__(self, handle: "DeploymentHandle") -> None:
             self._handle = handle
 
-        async def __call__(self, _: Any) -> Any:
+        async def __call__(self, _: object) -> DecisionReply:
             return await self._handle.infer.remote(None)
 
     settings = load(None, ["kind=decision", f"serve.port={free_port()}"])
@@ -44,7 +46,7 @@ def measure() -> None:
     serve.run(Nothing.bind(), name=applications.PREFIX + id, route_prefix=None)  # type: ignore[attr-defined]
     serve.run(Ingress.bind(Nothing.bind()), name="empty", route_prefix="/empty")  # type: ignore[attr-defined]
     fleet.registry.move(id, Status.DEPLOYED, "For a benchmark.")
-    fleet.settle(id)
+    fleet.clean_up(id)
     with httpx.Client(base_url=fleet.service.url) as http:
 
         def post(route: str) -> None:
@@ -57,8 +59,8 @@ def measure() -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as os.environ["SEATRIAL_HOME"]:
-        cluster.prepare()
-        with cluster.connected():
+        connection.prepare()
+        with connection.connected():
             measure()
 
 

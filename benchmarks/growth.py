@@ -8,19 +8,21 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from benchmarks.loops import opened
 from benchmarks.timing import medians, seconds
+from conf.body import Body
 from conf.load import load
 from modeling.backends.select import default_backend
-from modeling.samples import PROSE
+from modeling.kinds.decision.model import DecisionModel
+from modeling.kinds.request import Piece
+from modeling.kinds.samples import PROSE
 from registry.store import Registry
 from registry.submission import Status
+from serve.control.hosting import Hosting
 from serve.control.placement import GpuPlacer
-from serve.hosting import Hosting
-from serve.replica import Host
-from serve.routing import Routes
+from serve.policy.routing import Routes
+from serve.replica.runner import ModelRunner
 
 WORDS = PROSE.read_text().split() * 3
 
@@ -43,14 +45,16 @@ def rows(table: str, count: int) -> float:
 def _answer(requests: int = 1, words: int = 20, options: int = 4) -> float:
     """Through a replica's batcher, with no cache."""
 
-    def body(index: int) -> dict[str, Any]:
+    def body(index: int) -> Body:
         criteria = {f"{WORDS[option]} {option}": None for option in range(options)}
         question = {"type": "choice", "instructions": "What is it about?", "criteria": criteria}
         return {"state": " ".join(WORDS[index : index + words]), "questions": {"topic": question}}
 
-    async def ask(model: Any, count: int) -> None:
-        host = Host(model, model.backbone.backend.batch_tokens, compute)
-        assert all("answers" in reply for reply in await asyncio.gather(*(host.infer(body(i)) for i in range(count))))  # type: ignore[operator]
+    async def ask(model: DecisionModel, count: int) -> None:
+        host = ModelRunner(model, model.backbone.backend.batch_tokens, compute)
+        assert all(
+            isinstance(reply, Piece) for reply in await asyncio.gather(*(host.infer(body(i)) for i in range(count)))
+        )
 
     with opened("decision") as loop, ThreadPoolExecutor(1) as compute:
         loop.recipe.eval().model.backbone.accelerate(load(None, ["engine.prefix_cache_mb=0"]).engine)

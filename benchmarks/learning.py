@@ -18,8 +18,8 @@ import transformers
 from matplotlib.figure import Figure
 
 from benchmarks.loops import opened
-from modeling.samples import shipped
-from train.run_folder import METRICS
+from modeling.kinds.samples import shipped
+from train.run.folder import METRICS
 
 SEEDS = 0, 1, 2
 WORDS = "<end>", *"0123456789", "?"
@@ -63,6 +63,7 @@ def curve(*overrides: str) -> dict[int, float]:
     with opened("rl", "chat.cache_mb=256", *overrides) as loop:
         loop.train({"worker": "benchmark"})
         rows = (row for row in loop.run.read_log(METRICS) if "validation_reward" in row)
+        assert loop.state.before
         return {0: loop.state.before["reward"]} | {row["global_step"]: row["validation_reward"] for row in rows}
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from benchmarks.gpu.__main__ import run_part
 from benchmarks.timing import medians
-from modeling import machine
+from modeling.backends import machine
 from modeling.backends.cpu.backend import CpuBackend
 from quant.cpu.jit import supported_isas
 from quant.cpu.linear import CpuBF16Linear, CpuFP4Linear
@@ -51,12 +51,12 @@ def main() -> None:
     layers = [rivals_of(0.02 * torch.randn(shape).bfloat16()) for shape in SHAPES]
     print(f"Milliseconds for {len(SHAPES)} matmuls, on {CpuBackend().describe()}, with {supported_isas()[0]}.")
     for rows in (1, 8, 32, 300):
-        rivals = {}
+        variants = {}
         for name, dtype in layers[0]:
             inputs = {k: torch.randn(rows, k, dtype=dtype) for k in {k for _, k in SHAPES}}
             matmuls = [layer[name, dtype] for layer in layers]
-            rivals[name] = functools.partial(_run_all, matmuls, [inputs[k] for _, k in SHAPES])
-        times = medians(rivals, rounds=max(3, 40 // rows))
+            variants[name] = functools.partial(_run_all, matmuls, [inputs[k] for _, k in SHAPES])
+        times = medians(variants, rounds=max(3, 40 // rows))
         fp4, dense = (min(t for name, t in times.items() if ("FP4" in name) == side) for side in (True, False))
         figures = ", ".join(f"{name} {1000 * t:.2f}" for name, t in times.items())
         print(f"M = {rows}: {figures}. FP4 is {dense / fp4:.2f}x the fastest dense.")

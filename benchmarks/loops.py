@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from conf.load import load
-from modeling import machine
+from modeling.backends import machine
 from modeling.backends.select import default_backend
-from train.loop import Loop
-from train.plan import Plan, prepare_run
-from train.run_folder import DATA, PLAN
+from train.loop.step import Loop
+from train.run.folder import DATA, PLAN
+from train.run.plan import Plan, prepare_run
 
 
 @contextmanager

@@ -17,7 +17,7 @@ import transformers
 from benchmarks import servers
 from benchmarks.loops import opened
 from conf.schema import ModelSettings
-from train.run_folder import RESULT
+from train.run.folder import RESULT
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 STEPS, TEST_PAIRS = 100, 1000

@@ -1,26 +1,27 @@
 """`python -m benchmarks.rl`: an update under `rl-prefix` beside `rl-baseline`, and the whole step with its sampling.
 
 Both learn from the same sampled group. The baseline is timed as one pass and in waves, and its faster time counts.
-Each rival makes its rounds in a row, as in training, after as many to warm up: the heap takes three to stop growing.
+Each pair makes its rounds in a row, as in training, after as many to warm up: the heap takes three to stop growing.
 With a group of one they need the same little memory, and so they can take turns, which evens out the machine's drift.
 """
 
 import functools
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 from benchmarks.loops import opened
 from benchmarks.timing import medians
-from modeling.chat.render import Turn
-from modeling.chat.request import ChatRequest
-from modeling.samples import PROSE
-from train.loop import Loop
+from modeling.kinds.chat.render import Turn
+from modeling.kinds.chat.request import ChatRequest
+from modeling.kinds.samples import PROSE
+from train.loop.step import Loop
+from train.recipes.rl.recipe import RlRecipe, RlRow
 
 SHAPES = {(256, 16, 8): 3, (256, 8, 32): 1, (4, 16, 1): 25}  # prompt, reply and group: the rounds
 ONE_PASS = 1 << 30
 
 
-def sample(loop: Loop, prompt: int, reply: int, group: int) -> list[dict[str, Any]]:
+def sample(loop: Loop, prompt: int, reply: int, group: int) -> list[RlRow]:
     model = loop.recipe.model
     model.engine.memory.clear()
     request = ChatRequest(model.renderer.tokens(PROSE.read_text())[:prompt], reply, samples=group, n=group, seed=0)
@@ -29,12 +30,13 @@ def sample(loop: Loop, prompt: int, reply: int, group: int) -> list[dict[str, An
     replies = [
         (100 + index, *found.path[prompt + 1 :], *[100] * reply)[:reply] for index, found in enumerate(done.replies)
     ]
-    return [{"turns": [Turn(request.prompt + tokens, prompt) for tokens in replies], "rewards": list(range(group))}]
+    turns = [Turn(request.prompt + tokens, prompt) for tokens in replies]
+    return [RlRow(input={}, fields={}, turns=turns, rewards=list(range(group)))]
 
 
-def update(loop: Loop, batch: list[dict[str, Any]], wave_tokens: int) -> None:
-    settings = loop.plan.settings
-    settings.rl = replace(settings.rl, wave_tokens=wave_tokens)
+def update(loop: Loop, batch: list[RlRow], wave_tokens: int) -> None:
+    recipe = cast(RlRecipe, loop.recipe)
+    recipe.settings = recipe.settings.with_values({"rl.wave_tokens": wave_tokens})
     loop.state.optimizer.zero_grad()
     loop.parallel.backward(batch)
     loop.state.optimizer.step()
@@ -45,13 +47,13 @@ def main() -> None:
         waves = prefix.plan.settings.rl.wave_tokens
         for shape, rounds in SHAPES.items():
             batch, (prompt, reply, group) = sample(prefix, *shape), shape
-            rivals: dict[Any, Any] = {"sampling": functools.partial(sample, prefix, *shape)}
-            rivals["prefix"] = functools.partial(update, prefix, batch, waves)
+            variants: dict[str | int, Callable[[], object]] = {"sampling": functools.partial(sample, prefix, *shape)}
+            variants["prefix"] = functools.partial(update, prefix, batch, waves)
             tries_one_pass = waves < group * (prompt + reply) < 4 * waves  # beyond that, memory runs out
             sizes = (waves, ONE_PASS) if tries_one_pass else (waves,)
-            rivals |= {size: functools.partial(update, baseline, batch, size) for size in sizes}
-            times: dict[Any, float] = {}
-            for together in [rivals] if group == 1 else ({name: work} for name, work in rivals.items()):
+            variants |= {size: functools.partial(update, baseline, batch, size) for size in sizes}
+            times: dict[str | int, float] = {}
+            for together in [variants] if group == 1 else ({name: work} for name, work in variants.items()):
                 times |= medians(together, rounds, warmup=min(3, rounds))
             sampling, ours, theirs = times.pop("sampling"), times.pop("prefix"), min(times.values())
             print(

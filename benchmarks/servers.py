@@ -26,7 +26,7 @@ def free_port() -> int:
 def resident_mib(url: str) -> float:
     """Of the cluster that listens at `url`."""
     listener = next(c.pid for c in psutil.net_connections() if c.status == "LISTEN" and url.endswith(f":{c.laddr[1]}"))
-    head = next(parent for parent in psutil.Process(listener).parents() if "apps.head" in parent.cmdline())
+    head = next(parent for parent in psutil.Process(listener).parents() if "apps.cluster.head" in parent.cmdline())
     return sum(process.memory_full_info().uss for process in head.children(recursive=True)) / 2**20
 
 

@@ -12,18 +12,19 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import httpx
+from transformers import TokenizersBackend
 
 from benchmarks import servers
 from benchmarks.timing import seconds
+from conf.body import Body
 from conf.schema import ModelSettings
 from load_tests.report import read_samples, summarise
 from load_tests.runner import LOCUSTFILE
-from modeling.network import load_tokenizer
-from modeling.samples import PROSE
-from modeling.source import open_source
+from modeling.folder.source import open_source
+from modeling.kinds.samples import PROSE
+from modeling.network.loading import load_tokenizer
 
 SHORT, LONG = 12, 280  # tokens of a state
 TOPICS = "money", "travel", "food", "software", "health", "the weather", "a delivery", "science"
@@ -31,17 +32,17 @@ CLIENTS, OVERLOAD, OVERLOAD_S = 8, 5, 20
 
 
 class Client:
-    def __init__(self, url: str, model: str, tokenizer: Any) -> None:
+    def __init__(self, url: str, model: str, tokenizer: TokenizersBackend) -> None:
         self._http, self._model, self._tokenizer = httpx.Client(base_url=url, timeout=300), model, tokenizer
         self._text, self._random = tokenizer.encode(" ".join(PROSE.read_text().split())), random.Random(0)
         self._starts = iter(self._random.sample(range(len(self._text) - LONG), 1000))
 
-    def body(self, tokens: int, questions: int) -> dict[str, Any]:
+    def body(self, tokens: int, questions: int) -> Body:
         state = self._tokenizer.decode(self._text[(start := next(self._starts)) : start + tokens]).strip()
         asked = {topic: {"type": "noul", "instructions": f"Is it about {topic}?"} for topic in TOPICS[:questions]}
         return {"model": self._model, "state": state, "questions": asked}
 
-    def time(self, body: dict[str, Any]) -> float:
+    def time(self, body: Body) -> float:
         return seconds(lambda: self._http.post("/v1/systemone", json=body).raise_for_status())
 
     def median_ms(self, tokens: int, questions: int, count: int) -> float:

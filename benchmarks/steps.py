@@ -20,16 +20,16 @@ from benchmarks.timing import seconds
 from conf.schema import ChatSettings, EngineSettings, ModelSettings
 from modeling.backends.base import Forward
 from modeling.backends.cuda.graphs import Buckets, Graphs
-from modeling.backends.cuda.inputs import Inputs, KernelAttention
+from modeling.backends.cuda.inputs import Inputs, KernelAttention, Loaded
 from modeling.backends.cuda.interpreted import InterpretedBackend
 from modeling.backends.cuda.stack import Stack
+from modeling.backends.sampling import Choice, Draw
 from modeling.bench.subjects import random_model
-from modeling.chat.engine import Engine
-from modeling.chat.kind import load_chat
-from modeling.chat.request import ChatRequest
-from modeling.network import place
-from modeling.sampling import Choice, Draw
-from modeling.source import open_source
+from modeling.folder.source import open_source
+from modeling.kinds.chat.engine import Engine
+from modeling.kinds.chat.loading import load_chat
+from modeling.kinds.chat.request import ChatRequest
+from modeling.network.loading import place
 from modeling.tree.attention import Attention, Heads
 from modeling.tree.batch import Batch
 from modeling.tree.branches import Branches
@@ -49,7 +49,7 @@ class Idle:
     def __call__(self, batch: Batch) -> Tensor:
         return self._states[: len(batch)]
 
-    def compute(self, loaded: Any) -> Tensor:
+    def compute(self, loaded: Loaded) -> Tensor:
         return self._states
 
 
@@ -59,7 +59,7 @@ class HostOnly(InterpretedBackend):
     def attention(self, heads: Heads, engine: EngineSettings) -> Attention:
         return KernelAttention(heads, self.device)
 
-    def stack(self, decoder: Decoder, cache: PrefixCache | None, *_: Any) -> Forward:
+    def stack(self, decoder: Decoder, cache: PrefixCache | None, *_: object) -> Forward:
         idle: Any = Idle(decoder)
         inputs = Inputs(decoder.heads, self.device)
         return Graphs(idle, inputs, cache.capacity if cache else 0, self.buckets, self._capturing())

@@ -1,4 +1,4 @@
-"""How rivals are timed: in turns, so that a noisy moment hits them all."""
+"""How variants are timed: in turns, so that a noisy moment hits them all."""
 
 import statistics
 import time
@@ -14,7 +14,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def medians(rivals: Mapping[Name, Callable[[], object]], rounds: int, warmup: int = 1) -> dict[Name, float]:
+def medians(variants: Mapping[Name, Callable[[], object]], rounds: int, warmup: int = 1) -> dict[Name, float]:
     """In seconds."""
-    turns = [{name: seconds(work) for name, work in rivals.items()} for _ in range(warmup + rounds)]
-    return {name: statistics.median(turn[name] for turn in turns[warmup:]) for name in rivals}
+    turns = [{name: seconds(work) for name, work in variants.items()} for _ in range(warmup + rounds)]
+    return {name: statistics.median(turn[name] for turn in turns[warmup:]) for name in variants}

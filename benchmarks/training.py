@@ -7,8 +7,8 @@ token, and is timed both as one padded batch and in pieces sorted by length. Its
 import functools
 import itertools
 import sys
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import peft
 import torch
@@ -16,7 +16,10 @@ import transformers
 
 from benchmarks.loops import opened
 from benchmarks.timing import medians
-from train.loop import Loop
+from conf.body import Body
+from modeling.kinds.decision.model import Encoded
+from modeling.kinds.decision.readout import ReadoutPrompt
+from train.loop.step import Loop
 
 ROWS, PIECE = 3, 8
 
@@ -30,7 +33,7 @@ class PlainLoop:
         trainable = [p for p in peft.get_peft_model(self.model, config).parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(trainable, fused=True)
 
-    def step(self, prompts: list[Any], piece: int) -> None:
+    def step(self, prompts: list[ReadoutPrompt], piece: int) -> None:
         self.optimizer.zero_grad()
         prompts = sorted(prompts, key=lambda prompt: len(prompt.path))
         for start in range(0, len(prompts), piece):
@@ -46,8 +49,10 @@ class PlainLoop:
 def compare(loop: Loop, plain: PlainLoop, label: str) -> None:
     rows = loop.rows["train"].read(range(ROWS))
     prompts = [prompt for row in rows for prompt in loop.recipe.model.encode(row["input"]).prompts]
-    rivals: dict[int, Any] = {piece: functools.partial(plain.step, prompts, piece) for piece in (PIECE, len(prompts))}
-    times = medians(rivals | {0: loop.step}, rounds=1)
+    variants: dict[int, Callable[[], object]] = {
+        piece: functools.partial(plain.step, prompts, piece) for piece in (PIECE, len(prompts))
+    }
+    times = medians(variants | {0: loop.step}, rounds=1)
     ours, tokens = times.pop(0), sum(len(prompt.path) for prompt in prompts)
     theirs = min(times.values())
     print(f"{label}: {tokens / ours:.0f} tokens/s against {tokens / theirs:.0f}: {theirs / ours:.2f}x.")
@@ -60,7 +65,7 @@ def main(file: str) -> None:
 
         encode, first_tokens = loop.recipe.model.encode, itertools.count(100)
 
-        def unshared(body: dict[str, Any]) -> Any:
+        def unshared(body: Body) -> Encoded:
             encoded = encode(body)
             return replace(
                 encoded, prompts=[replace(p, path=(next(first_tokens), *p.path[1:])) for p in encoded.prompts]

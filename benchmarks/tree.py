@@ -11,8 +11,8 @@ import torch
 from benchmarks.loops import opened
 from benchmarks.timing import medians, seconds
 from conf.schema import EngineSettings
-from modeling.kinds import load_model, uncached
-from modeling.source import open_source
+from modeling.folder.source import open_source
+from modeling.kinds.lookup import load_model, uncached
 from train.data.order import batch_at
 from train.data.staging import Row
 
@@ -50,7 +50,7 @@ def main(table: str) -> None:
             f"A step of {len(rows)} rows: {tree_s:.1f} s as one tree, {apart_s:.1f} s row by row: "
             f"{apart_s / tree_s:.1f}x. The gradients differ by {(tree - apart).norm() / apart.norm():.1g} (relative)."
         )
-        loop.plan.settings.train.steps = 1
+        loop.plan = loop.plan.resized(loop.settings.batch_size, steps=1)
         loop.rows["validation"] = loop.rows["validation"].select([0])
         loop.train({"worker": "benchmark"})
         requests(f"{loop.run.location}/model", rows[:12])

@@ -20,7 +20,7 @@ PEERS = {
 }
 
 
-def theirs(recipe: str, folder: Path, rows: list[dict[str, Any]]) -> float:
+def theirs(recipe: str, folder: Path, rows: list[Any]) -> float:
     trainer_class, config, auto, options = PEERS[recipe]
     model = auto.from_pretrained(folder, dtype=torch.float32, **options)
     if recipe == "sft":

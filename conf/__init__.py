@@ -1,1 +1,1 @@
-"""Settings, shipped recipes and sample data."""
+"""Settings, the tables of kinds and recipes, and sample data."""

@@ -4,11 +4,11 @@ import re
 
 
 class InputError(Exception):
-    """A user's mistake. The message names the file, row or key, and the mend. Exit status 2."""
+    """Reports a user's mistake, with exit status 2. The message names the file, row or key, and the fix."""
 
 
 class CheckError(Exception):
-    """A check or a stage did not pass. The message holds the figures. Exit status 1."""
+    """Reports a check or a stage that did not pass, with exit status 1. The message holds the figures."""
 
 
 # Libraries raise their own classes for these, and Ray wraps those, so only the system's words are common to all.
@@ -22,6 +22,6 @@ _SHORTAGES = {
 
 
 def shortage(error: BaseException | str) -> str | None:
-    """What to tell the user, if the disk or the memory ran out."""
+    """Returns what to tell the user, if the disk or the memory ran out."""
     text = f"{type(error).__name__}: {error}"
     return next((message for words, message in _SHORTAGES.items() if re.search(words, text)), None)

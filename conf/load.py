@@ -5,7 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +14,35 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.errors import InputError
-from conf.schema import Settings
+from conf.migrations import current_key
+from conf.recipe_table import recipe_files
+from conf.schema import Rules, Settings, StoredSettings, Value
 
-RECIPES = Path(__file__).parent / "recipes"
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
-def walk(settings: Any, prefix: str = "") -> Iterator[tuple[str, Field, Any]]:
-    """Each setting's dotted key, its field and its value."""
-    for field in fields(settings):
-        value = getattr(settings, field.name)
+def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Rules, Value]]:
+    """Yields each setting's dotted key, its rules and its value."""
+    for field in fields(section):
+        value = getattr(section, field.name)
         if is_dataclass(value):
             yield from walk(value, f"{prefix}{field.name}.")
         else:
-            yield prefix + field.name, field, value
+            yield prefix + field.name, field.metadata["rules"], list(value) if isinstance(value, tuple) else value
 
 
-def flatten(settings: Settings) -> dict[str, Any]:
-    """Dotted keys and values: the form in which settings are stored, and which `restore` reads."""
+def flatten(settings: Settings) -> StoredSettings:
+    """Returns the form in which settings are stored, and which `restore` reads."""
     return {key: value for key, _, value in walk(settings)}
 
 
-def restore(values: Mapping[str, Any]) -> Settings:
+def restore(values: Mapping[str, object]) -> Settings:
+    """Migrates and checks `values`. A key that they lack gets its default."""
     config = OmegaConf.structured(Settings)
+    for node in (config, *filter(OmegaConf.is_dict, config.values())):
+        OmegaConf.set_readonly(node, False)  # OmegaConf would keep frozen dataclasses frozen
     for key, value in values.items():
-        _assign(config, key, value)
+        _assign(config, current_key(key), value)
     settings = OmegaConf.to_object(config)
     assert isinstance(settings, Settings)
     _check(settings)
@@ -51,42 +55,48 @@ def override(settings: Settings, overrides: Sequence[str]) -> Settings:
         key, equals, value = text.partition("=")
         if not equals:
             raise InputError(f"'{text}' is not a setting: write it as key=value.")
-        values[key.strip()] = None if value in ("null", "") else value
+        values[current_key(key.strip())] = None if value in ("null", "") else value
     return restore(values)
 
 
 def load(recipe: str | None, overrides: Sequence[str] = ()) -> Settings:
-    """`recipe` is the name of a shipped recipe, the path of a YAML file, or None for the defaults."""
+    """Returns checked settings.
+
+    `recipe` is the name of a shipped recipe, the path of a YAML file, or None for the defaults.
+    """
     return override(restore(_read_recipe(recipe) if recipe else {}), overrides)
 
 
-def _read_recipe(recipe: str) -> dict[str, Any]:
-    shipped = {path.stem: path for path in RECIPES.glob("*.yaml")}
+def _read_recipe(recipe: str) -> dict[str, object]:
+    shipped = recipe_files()
     path = shipped.get(recipe, Path(recipe))
     values = _read_yaml(path) if path.is_file() else {"recipe": recipe}
     if (base := str(values.pop("recipe", Settings.recipe))) not in shipped:
         raise InputError(f"There is no recipe or file '{base}'; the recipes are {', '.join(sorted(shipped))}.")
-    return ({"recipe": base} if base == recipe else _read_recipe(base)) | values
+    inherited = {"recipe": base} if base == recipe else _read_recipe(base)
+    return {**inherited, **values}
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def _read_yaml(path: Path) -> dict[str, object]:
     try:
         document = yaml.safe_load(path.read_bytes()) or {}
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold keys and values, such as 'train: {{steps: 100}}'.")
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     for key, value in document.items():
-        nested = isinstance(value, dict)
-        values |= {f"{key}.{inner}": item for inner, item in value.items()} if nested else {str(key): value}
+        if isinstance(value, dict):
+            values |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            values[str(key)] = value
     return values
 
 
 _DEFAULTS = flatten(Settings())
 
 
-def _assign(config: DictConfig, key: str, value: Any) -> None:
+def _assign(config: DictConfig, key: str, value: object) -> None:
     if key not in _DEFAULTS:
         same_ending = [known for known in _DEFAULTS if known.endswith(f".{key}")]
         nearest = same_ending or difflib.get_close_matches(key, _DEFAULTS, n=1, cutoff=0)
@@ -104,16 +114,15 @@ def _assign(config: DictConfig, key: str, value: Any) -> None:
 
 
 def _check(settings: Settings) -> None:
-    for key, field, value in walk(settings):
-        if value is None:
+    for key, rules, value in walk(settings):
+        if value is not None and rules.choices and value not in rules.choices:
+            raise InputError(f"{key}={value} is not valid: use one of {', '.join(rules.choices)}.")
+        if not isinstance(value, int | float):
             continue
-        low, high, words = (field.metadata[name] for name in ("low", "high", "of"))
-        if words and value not in words:
-            raise InputError(f"{key}={value} is not valid: use one of {', '.join(words)}.")
-        if low is not None and not (math.isfinite(value) and value >= low):
-            raise InputError(f"{key}={value} is not valid: use a finite number of at least {low:g}.")
-        if high is not None and value > high:
-            raise InputError(f"{key}={value} is not valid: use at most {high:g}.")
+        if rules.low is not None and not (math.isfinite(value) and value >= rules.low):
+            raise InputError(f"{key}={value} is not valid: use a finite number of at least {rules.low:g}.")
+        if rules.high is not None and value > rules.high:
+            raise InputError(f"{key}={value} is not valid: use at most {rules.high:g}.")
     replicas = settings.serve.replicas
     if not re.fullmatch(r"[1-9][0-9]{0,3}(-[1-9][0-9]{0,3})?", replicas) or operator.gt(*settings.serve.replica_range):
         raise InputError(f"serve.replicas={replicas} is not valid: use a number from 1, or a range such as 1-4.")

@@ -1,87 +1,109 @@
-"""Every setting, with its default, its bounds and a line of help."""
+"""Every setting, with its default, its bounds and a line of help. Settings are frozen values."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-
-def setting(default: Any, help: str, low: float | None = None, high: float | None = None, *, of: Any = ()) -> Any:
-    """A field between `low` and `high`, or one `of` a few words."""
-    metadata = {"help": help, "low": low, "high": high, "of": of}
-    if isinstance(default, list):
-        return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
+Default = TypeVar("Default")
+Value = str | int | float | bool | list[str] | None
+StoredSettings = dict[str, Value]  # by dotted key, as JSON holds them
 
 
-@dataclass
+@dataclass(frozen=True)
+class Rules:
+    """Holds what a setting's field says about itself. It is in the field's metadata, under "rules"."""
+
+    help: str
+    low: float | None
+    high: float | None
+    choices: tuple[str, ...]
+    fixed_for_run: bool
+
+
+def setting(
+    default: Default, help: str, low: float | None = None, high: float | None = None, *, of: tuple[str, ...] = ()
+) -> Default:
+    """Declares a setting that lies between `low` and `high`, or is one `of` a few words."""
+    return field(default=default, metadata={"rules": Rules(help, low, high, of, fixed_for_run=False)})
+
+
+def fixed(
+    default: Default, help: str, low: float | None = None, high: float | None = None, *, of: tuple[str, ...] = ()
+) -> Default:
+    """Declares a setting that can change the trained weights, and that a resumed run must therefore keep."""
+    return field(default=default, metadata={"rules": Rules(help, low, high, of, fixed_for_run=True)})
+
+
+@dataclass(frozen=True)
 class ModelSettings:
-    base: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name, folder, `seatrial:SHAPE` or `recipe:NAME`.")
-    revision: str | None = setting(None, "Branch, tag or commit of the base on the hub.")
-    head: str = setting("joint", "How a decision is read.", of=("joint", "readout"))
-    full: bool = setting(False, "Train all weights, and no adapter: `flow`, `sft`, `dpo` and `rl`.")
-    lora_rank: int = setting(16, "Rank of the adapter on every linear layer.", 1, 1024)
-    lora_alpha: float = setting(32.0, "The adapter is scaled by alpha / rank.", 1e-3)
-    lora_dropout: float = setting(0.0, "Dropout on the adapter's input.", 0, 0.9)
+    base: str = fixed("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name, folder, `seatrial:SHAPE` or `recipe:NAME`.")
+    revision: str | None = fixed(None, "Branch, tag or commit of the base on the hub.")
+    head: str = fixed("joint", "How a decision is read.", of=("joint", "readout"))
+    full: bool = fixed(False, "Train all weights, and no adapter: `flow`, `sft`, `dpo` and `rl`.")
+    lora_rank: int = fixed(16, "Rank of the adapter on every linear layer.", 1, 1024)
+    lora_alpha: float = fixed(32.0, "The adapter is scaled by alpha / rank.", 1e-3)
+    lora_dropout: float = fixed(0.0, "Dropout on the adapter's input.", 0, 0.9)
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataSettings:
-    train: str | None = setting(None, "Training file or URL. Unset: the recipe's sample.")
-    validation: str | None = setting(None, "Validation file. Unset: held out of `data.train`.")
-    test: str | None = setting(None, "Test file, used for the final figures only.")
-    holdout: float = setting(0.1, "Share of `data.train` held out, up to 1,000 rows.", 0.001, 0.5)
-    text_column: str | None = setting(None, "A table's text column. Unset: found by its name.")
-    label_column: str | None = setting(None, "A table's label column. Unset: found by its name.")
-    question: str | None = setting(None, "The question that a table answers. Unset: its label column's name.")
+    train: str | None = fixed(None, "Training file or URL. Unset: the recipe's sample.")
+    validation: str | None = fixed(None, "Validation file. Unset: held out of `data.train`.")
+    test: str | None = fixed(None, "Test file, used for the final figures only.")
+    holdout: float = fixed(0.1, "Share of `data.train` held out, up to 1,000 rows.", 0.001, 0.5)
+    text_column: str | None = fixed(None, "A table's text column. Unset: found by its name.")
+    label_column: str | None = fixed(None, "A table's label column. Unset: found by its name.")
+    question: str | None = fixed(None, "The question that a table answers. Unset: its label column's name.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainSettings:
-    steps: int | None = setting(None, "Optimizer steps. Unset: as many as `train.epochs` takes.", 1)
-    epochs: float | None = setting(None, "Passes over the rows. Unset: 2, or 1 over a recipe's sample.", 1e-3)
-    batch_size: int = setting(0, "Rows in a step, over all workers. 0: what suits the device.", 0)
-    micro_batch_size: int | None = setting(None, "Most rows in one forward pass; gradients accumulate.", 1)
-    lr: float = setting(1.5e-3, "Peak learning rate of the body: the adapter, or the blocks.", 0)
-    head_lr: float = setting(1e-3, "Peak learning rate of the head, or of the fusion module.", 0)
-    warmup: float = setting(0.1, "Share of the steps over which the rates rise.", 0, 1)
-    delay: float = setting(0.0, "Share of the steps for which the body waits before that.", 0, 1)
-    head_warmup: float | None = setting(None, "The head's own share. Unset: `train.warmup`.", 0, 1)
-    head_delay: float = setting(0.0, "Share of the steps for which the head waits.", 0, 1)
-    weight_decay: float = setting(0.01, "AdamW's weight decay.", 0)
-    max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm.", 1e-6)
-    label_smoothing: float = setting(0.05, "Share of a label spread over all options.", 0, 0.9)
-    brier_weight: float = setting(0.5, "Weight of the Brier term beside the cross-entropy.", 0)
-    seed: int = setting(0, "Seeds the split, the order of rows and the initial weights.", 0, 2**31)
-    workers: int = setting(1, "Training processes; each is on a GPU of its own if the cluster has any.", 1)
+    steps: int | None = fixed(None, "Optimizer steps. Unset: as many as `train.epochs` takes.", 1)
+    epochs: float | None = fixed(None, "Passes over the rows. Unset: 2, or 1 over a recipe's sample.", 1e-3)
+    batch_size: int = fixed(0, "Rows in a step, over all workers. 0: what suits the device.", 0)
+    micro_batch_size: int | None = fixed(None, "Most rows in one forward pass; gradients accumulate.", 1)
+    lr: float = fixed(1.5e-3, "Peak learning rate of the body: the adapter, or the blocks.", 0)
+    head_lr: float = fixed(1e-3, "Peak learning rate of the head, or of the fusion module.", 0)
+    warmup: float = fixed(0.1, "Share of the steps over which the rates rise.", 0, 1)
+    delay: float = fixed(0.0, "Share of the steps for which the body waits before that.", 0, 1)
+    head_warmup: float | None = fixed(None, "The head's own share. Unset: `train.warmup`.", 0, 1)
+    head_delay: float = fixed(0.0, "Share of the steps for which the head waits.", 0, 1)
+    weight_decay: float = fixed(0.01, "AdamW's weight decay.", 0)
+    max_grad_norm: float = fixed(1.0, "Gradients are clipped to this norm.", 1e-6)
+    label_smoothing: float = fixed(0.05, "Share of a label spread over all options.", 0, 0.9)
+    brier_weight: float = fixed(0.5, "Weight of the Brier term beside the cross-entropy.", 0)
+    seed: int = fixed(0, "Seeds the split, the order of rows and the initial weights.", 0, 2**31)
+    workers: int = fixed(1, "Training processes; each is on a GPU of its own if the cluster has any.", 1)
     gpus: float | None = setting(None, "A worker's share of its GPU. Unset: by the memory that it needs.", 0.001, 1)
-    strategy: str = setting("ddp", "`fsdp` shards the base over the workers.", of=("ddp", "fsdp"))
-    schedule: str = setting("prefix", "`plain` computes every path apart.", of=("prefix", "plain"))
-    rematerialize: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
-    precision: str = setting("auto", "`auto` is BF16 on a GPU and FP32 on a CPU.", of=("auto", "fp32", "bf16"))
+    strategy: str = fixed("ddp", "`fsdp` shards the base over the workers.", of=("ddp", "fsdp"))
+    schedule: str = fixed("prefix", "`plain` computes every path apart.", of=("prefix", "plain"))
+    rematerialize: bool = fixed(False, "Recompute each layer in the backward pass, to save memory.")
+    precision: str = fixed("auto", "`auto` is BF16 on a GPU and FP32 on a CPU.", of=("auto", "fp32", "bf16"))
     checkpoint_every: int = setting(50, "Steps between checkpoints.", 1)
     eval_every: int | None = setting(None, "Steps between figures on the validation rows. Unset: first and last.", 1)
     max_failures: int = setting(3, "How often lost workers are replaced.", 0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class DpoSettings:
-    beta: float = setting(0.1, "How strongly the policy is held to the initial one.", 1e-6)
+    beta: float = fixed(0.1, "How strongly the policy is held to the initial one.", 1e-6)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RlSettings:
-    reward: str = setting("numeric", "`exact`, `numeric`, `FILE.py:FUNCTION`, `MODULE:FUNCTION` or a reward model.")
+    reward: str = fixed("numeric", "`exact`, `numeric`, `FILE.py:FUNCTION`, `MODULE:FUNCTION` or a reward model.")
     reward_timeout_s: float = setting(60.0, "How long a reward function may take to load, or for one reply.", 0.01)
-    group: int = setting(8, "Replies sampled for each prompt.", 2, 1024)
-    max_tokens: int = setting(256, "Most tokens of a reply.", 1)
-    beta: float = setting(0.001, "Weight of the KL term against the initial policy.", 0)
-    loop_weights: str = setting("uniform", "How a looped model's loops count.", of=("uniform", "progressive", "exit"))
-    alpha: float = setting(1.0, "`progressive`: loop t counts as t to this power.", -16, 16)
-    wave_tokens: int = setting(1024, "Tokens whose activations are held at once, besides shared prompts.", 1)
+    group: int = fixed(8, "Replies sampled for each prompt.", 2, 1024)
+    max_tokens: int = fixed(256, "Most tokens of a reply.", 1)
+    beta: float = fixed(0.001, "Weight of the KL term against the initial policy.", 0)
+    loop_weights: str = fixed("uniform", "How a looped model's loops count.", of=("uniform", "progressive", "exit"))
+    alpha: float = fixed(1.0, "`progressive`: loop t counts as t to this power.", -16, 16)
+    wave_tokens: int = fixed(1024, "Tokens whose activations are held at once, besides shared prompts.", 1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ChatSettings:
-    template: str | None = setting(None, "A Jinja chat template, as text. Unset: the model's own.")
+    template: str | None = fixed(None, "A Jinja chat template, as text. Unset: the model's own.")
     best_of: int = setting(1, "Replies sampled for a request, of which the best is returned.", 1, 64)
     reward: str | None = setting(None, "Ranks them: a sequence classifier or a `reward` run. Unset: their likelihood.")
     reward_template: str | None = setting(None, "The reward model's chat template. Unset: its own.")
@@ -93,39 +115,39 @@ class ChatSettings:
     min_p: float = setting(0.0, "Default of a request.", 0, 1)
     presence_penalty: float = setting(0.0, "Default of a request.", -2, 2)
     frequency_penalty: float = setting(0.0, "Default of a request.", -2, 2)
-    stop: list[str] = setting([], "Default of a request.")
+    stop: tuple[str, ...] = setting((), "Default of a request.")
     max_tokens: int = setting(1024, "Default of a request, or less if there is no room for so many.", 1)
     max_input_tokens: int | None = setting(None, "Longest prompt. Unset: what the model and the cache hold.", 1)
     drop_old_messages: bool = setting(False, "Drop whole old messages from a history that is too long.")
     cache_mb: int | None = setting(None, "Cache of running and recent conversations. Unset: 512; on a GPU, more.", 1)
     prefill_tokens: int | None = setting(None, "Prompt tokens between two decode steps. Unset: 256; GPU, 2,048.", 1)
-    share_base: bool = setting(False, "Keep the adapter apart, and share replicas with others on the same base.")
+    share_base: bool = setting(False, "Keep the adapter unshared, and share replicas with others on the same base.")
     keep_text: bool = setting(False, "Store prompts and replies, so that preference votes can be exported.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ImageSettings:
-    size: int | None = setting(None, "Side of the square pictures, in pixels. Unset: the base's, or 512.", 1, 4096)
-    steps: int | None = setting(None, "Sampling steps. Unset: the base's, or 28.", 2, 1000)
-    guidance: float | None = setting(None, "Scale of the guidance; 1 for none. Unset: the base's, or 5.", 1, 100)
+    size: int | None = fixed(None, "Side of the square pictures, in pixels. Unset: the base's, or 512.", 1, 4096)
+    steps: int | None = fixed(None, "Sampling steps. Unset: the base's, or 28.", 2, 1000)
+    guidance: float | None = fixed(None, "Scale of the guidance; 1 for none. Unset: the base's, or 5.", 1, 100)
 
 
-@dataclass
+@dataclass(frozen=True)
 class FusionSettings:
-    blocks: int = setting(1, "Blocks of the predictor, copied from the teacher's last.", 1, 2)
-    full_every: int = setting(4, "One step in so many runs the whole teacher.", 2)
-    hidden_weight: float = setting(0.1, "Weight of the hidden state's error beside the velocity's.", 0)
-    seeds: int = setting(4, "Trajectories for each row of prompts.", 1, 10_000)
-    store: bool = setting(True, "Compute each trajectory once, and keep it in `SEATRIAL_HOME/trajectories`.")
+    blocks: int = fixed(1, "Blocks of the predictor, copied from the teacher's last.", 1, 2)
+    full_every: int = fixed(4, "One step in so many runs the whole teacher.", 2)
+    hidden_weight: float = fixed(0.1, "Weight of the hidden state's error beside the velocity's.", 0)
+    seeds: int = fixed(4, "Trajectories for each row of prompts.", 1, 10_000)
+    store: bool = fixed(True, "Compute each trajectory once, and keep it in `SEATRIAL_HOME/trajectories`.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class QuantSettings:
     method: str = setting(
         "auto", "`auto` keeps `gptq` or `search`, by held-out KL.", of=("auto", "gptq", "search", "nearest")
     )
     calibration_tokens: int = setting(8192, "Most tokens of calibration data.", 16)
-    keep_dense: list[str] = setting([], "Layers left in BF16: names, their prefixes or glob patterns.")
+    keep_dense: tuple[str, ...] = setting((), "Layers left in BF16: names, their prefixes or glob patterns.")
     max_dense_share: float = setting(
         0.25, "Most of the weights that stay in BF16 to pass the gate; 0 for none.", 0, 0.9
     )
@@ -134,7 +156,7 @@ class QuantSettings:
     min_psnr: float = setting(20.0, "Gate: least PSNR of FP4's pictures against BF16's, in dB.", 0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class EngineSettings:
     activations: str = setting(
         "bf16", "The inputs of matmuls, where the hardware gains by it; `fp8` is for FP4.", of=("bf16", "fp32", "fp8")
@@ -147,12 +169,14 @@ class EngineSettings:
     cuda_graphs: bool | None = setting(None, "GPU: CUDA graphs over those fused layers. Unset: likewise.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ServeSettings:
     host: str = setting("127.0.0.1", "Address of the endpoint. Any but loopback needs `SEATRIAL_API_KEY`.")
     port: int = setting(8000, "Port of the endpoint.", 1, 65535)
     default_model: str | None = setting(None, "What `jev-latest` means. Unset: the name deployed last.")
-    allowed_folders: list[str] = setting([], "Where models submitted over HTTP may lie, besides `SEATRIAL_HOME/runs`.")
+    allowed_folders: tuple[str, ...] = setting(
+        (), "Where models submitted over HTTP may lie, besides `SEATRIAL_HOME/runs`."
+    )
     replicas: str = setting("1", "Replicas of a submission: a number, or a range such as `1-4` to autoscale.")
     gpus: float | None = setting(None, "A replica's share of a GPU. Unset: by the memory that it needs.", 0, 1)
     batch_tokens: int | None = setting(
@@ -167,7 +191,7 @@ class ServeSettings:
         return int(fewest), int(most or fewest)
 
 
-@dataclass
+@dataclass(frozen=True)
 class StressSettings:
     rate: float | None = setting(None, "Requests a second. Unset: 4, or for chat 2 / `chat.best_of`.", 0.01, 10_000)
     requests: int = setting(60, "Requests measured in the first round.", 1, 100_000)
@@ -176,7 +200,7 @@ class StressSettings:
     timeout_s: float = setting(30.0, "A request that takes longer has failed.", 0.001, 3600)
 
 
-@dataclass
+@dataclass(frozen=True)
 class SloSettings:
     p50_ms: float | None = setting(None, "Limit on the median latency.", 0)
     p95_ms: float | None = setting(2000.0, "Limit on the 95th percentile.", 0)
@@ -190,14 +214,14 @@ class SloSettings:
     error_rate: float = setting(0.01, "Limit on the share of requests that fail.", 0, 1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RolloutSettings:
     steps: int = setting(4, "Steps to full traffic beside an incumbent, each doubling the weight; 0 for none.", 0, 16)
     step_s: float = setting(60.0, "Length of a step.", 0.1)
     replace: bool = setting(False, "Take over from older submissions of this name and precision, and retire them.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class WatchSettings:
     period_s: float | None = setting(600.0, "Time between the checks of a deployed submission; `null` for none.", 0.1)
     duty: float = setting(0.2, "Most of the time that scheduled checks may fill, while they pass.", 0.001, 1)
@@ -208,9 +232,9 @@ class WatchSettings:
     vote_alpha: float = setting(0.05, "Chance that votes ever deactivate one of equally liked models.", 0, 0.5)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Settings:
-    recipe: str = setting("decision", "The recipe that a YAML file builds on.")
+    recipe: str = fixed("decision", "The recipe that a YAML file builds on.")
     name: str | None = setting(None, "The name that requests ask for. Unset: the recipe's or the model's.")
     kind: str | None = setting(None, "The kind of a submitted model whose folder does not say.")
     precision: str | None = setting(
@@ -233,3 +257,15 @@ class Settings:
     slo: SloSettings = field(default_factory=SloSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     watch: WatchSettings = field(default_factory=WatchSettings)
+
+    def with_values(self, values: Mapping[str, object]) -> "Settings":
+        """Returns a copy with these dotted keys changed.
+
+        Values from a user go through `conf.load`, which checks them.
+        """
+        settings = self
+        for key, value in values.items():
+            section, _, name = key.rpartition(".")
+            changes = {section: replace(getattr(settings, section), **{name: value})} if section else {name: value}
+            settings = replace(settings, **changes)
+        return settings

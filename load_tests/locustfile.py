@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import sys
 import time
 import urllib.error
 import urllib.parse
@@ -16,26 +17,37 @@ import urllib.request
 from collections.abc import Iterator
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gevent
 import gevent.pool
 from locust import FastHttpUser, events, task
 from locust.runners import WorkerRunner
 
-from load_tests.report import Sample, summarise, write_samples
-from load_tests.traffic import CHECK_HEADER, SUBMISSION_HEADER, TRAFFIC
+# Locust puts the user's folder first on the import path, and that may hold a `conf` of its own.
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
 
-SAMPLES = Path(__file__).parent.parent / "conf" / "samples"  # not imported: the user's folder may hold a `conf` too
+from conf.body import Body
+from conf.kinds import DEFAULT_KIND, served_kinds
+from load_tests.report import Sample, summarise, write_samples
+from load_tests.traffic.base import CHECK_HEADER, SUBMISSION_HEADER, traffic_of
+
+SAMPLES = ROOT / "conf" / "samples"
 CONNECTIONS = 1024  # for each user; a request that must wait for one is still timed from its schedule
 samples: list[Sample] = []
 finished_users: list[FastHttpUser] = []
 
 
+class Arrival(NamedTuple):
+    time: float
+    event: Any  # as `json.loads` gives it
+
+
 @events.init_command_line_parser.add_listener
 def add_options(parser: Any) -> None:
     parser.add_argument("--model", default="jev-latest", help="Names or ids, separated by commas, asked in turn")
-    parser.add_argument("--kind", default="decision", choices=list(TRAFFIC), help="The kind of those models")
+    parser.add_argument("--kind", default=DEFAULT_KIND, choices=served_kinds(), help="The kind of those models")
     parser.add_argument("--rate", type=float, default=4.0, help="Requests a second, for each user and model")
     parser.add_argument("--requests", type=int, default=0, help="Stop after so many for each user and model")
     parser.add_argument("--warmup", type=int, default=5, help="Requests sent first and not measured")
@@ -57,12 +69,9 @@ class Caller(FastHttpUser):
 
     def on_start(self) -> None:
         self.options: Any = self.environment.parsed_options
-        self.traffic = TRAFFIC[self.options.kind]
-        lines = (
-            Path(self.options.inputs or SAMPLES / f"{self.options.kind}_test.jsonl")
-            .read_text(encoding="utf-8-sig")
-            .split("\n")
-        )
+        self.traffic = traffic_of(self.options.kind)
+        inputs = Path(self.options.inputs or SAMPLES / f"{self.options.kind}_test.jsonl")
+        lines = inputs.read_text(encoding="utf-8-sig").split("\n")
         self.bodies = [json.loads(line) for line in lines if line.strip()]
         self.headers = _authorization("SEATRIAL_API_KEY")
         if secret := os.environ.get("SEATRIAL_CHECK_SECRET"):
@@ -90,9 +99,9 @@ class Caller(FastHttpUser):
     def on_stop(self) -> None:
         self.in_flight.join()  # the slowest replies are the ones that a report must not lose
 
-    def send(self, model: str, body: dict[str, Any], due: float | None) -> None:
-        body = self.traffic.vary(body, random.randrange(100_000)) | {"model": model}
-        arrivals: list[tuple[float, Any]] = []
+    def send(self, model: str, body: Body, due: float | None) -> None:
+        body = {**self.traffic.vary(body, random.randrange(100_000)), "model": model}
+        arrivals: list[Arrival] = []
         try:
             with gevent.Timeout(self.options.request_timeout, TimeoutError("timed out")):
                 # Left unentered, this response reports nothing; Locust gets the scheduled time below.
@@ -101,7 +110,8 @@ class Caller(FastHttpUser):
                 if reply.status_code and self.traffic.streams:
                     arrivals = list(_events(reply))
             if reply.status_code == 200:
-                error = self.traffic.fault(body, [e for _, e in arrivals] if self.traffic.streams else reply.json())
+                content = [arrival.event for arrival in arrivals] if self.traffic.streams else reply.json()
+                error = self.traffic.find_fault(body, content)
             elif reply.status_code:
                 error = f"HTTP {reply.status_code}"
             else:
@@ -117,38 +127,39 @@ class Caller(FastHttpUser):
             self.environment.events.request.fire(request_type="POST", name=model, **details)
 
 
-def _events(reply: Any) -> Iterator[tuple[float, Any]]:
-    """Each with its arrival. Locust's own `iter_lines` waits for a kilobyte at a time."""
+def _events(reply: Any) -> Iterator[Arrival]:
+    """Yields each server-sent event as it arrives. Locust's own `iter_lines` waits for a kilobyte at a time."""
     while line := reply._response.readline(b"\n"):
         if line.startswith(b"data: {"):
-            yield time.perf_counter(), json.loads(line[6:])
+            yield Arrival(time.perf_counter(), json.loads(line[6:]))
 
 
-def _pace(arrivals: list[tuple[float, Any]], due: float) -> tuple[float, float]:
-    """Milliseconds to the first token, and between tokens. The first event is sent with the first text."""
+def _pace(arrivals: list[Arrival], due: float) -> tuple[float, float]:
+    """Returns the milliseconds to the first token, and between tokens. The first event is sent with the first text."""
     (first, _), (last, final) = arrivals[0], arrivals[-1]
     replies = len({choice["index"] for _, event in arrivals for choice in event["choices"]})
-    return 1000 * (first - due), 1000 * (last - first) / max(1, final["usage"]["completion_tokens"] / replies - 1)
+    gaps = max(1, final["usage"]["completion_tokens"] / replies - 1)
+    return 1000 * (first - due), 1000 * (last - first) / gaps
 
 
 @events.test_start.add_listener
-def forget_the_last_run(**_: Any) -> None:
+def forget_the_last_run(**_: object) -> None:
     samples.clear()
     finished_users.clear()
 
 
 @events.report_to_master.add_listener
-def send_samples(data: dict[str, Any], **_: Any) -> None:
+def send_samples(data: dict[str, Any], **_: object) -> None:
     data["samples"], samples[:] = [dataclasses.astuple(sample) for sample in samples], []
 
 
 @events.worker_report.add_listener
-def receive_samples(data: dict[str, Any], **_: Any) -> None:
+def receive_samples(data: dict[str, Any], **_: object) -> None:
     samples.extend(Sample(*fields) for fields in data["samples"])
 
 
 @events.quitting.add_listener
-def conclude(environment: Any, **_: Any) -> None:
+def conclude(environment: Any, **_: object) -> None:
     if isinstance(environment.runner, WorkerRunner):
         return
     options = environment.parsed_options
@@ -162,7 +173,7 @@ def conclude(environment: Any, **_: Any) -> None:
 
 
 def _hand_in(host: str, model: str, own: list[Sample]) -> bool:
-    """Whether the service took the samples and passed them."""
+    """Returns whether the service took the samples and passed them."""
     times = [{key: getattr(sample, key) for key in ("latency_ms", "ttft_ms", "itl_ms")} for sample in own]
     rounded = [{key: round(ms, 3) for key, ms in found.items() if ms is not None} for found in times]
     body = {"samples": [found | {"error": sample.error} for found, sample in zip(rounded, own, strict=True)]}

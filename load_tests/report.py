@@ -33,7 +33,8 @@ class Report:
     def __str__(self) -> str:
         figures = [f"{key} {self.percentiles_ms[key]:.0f} ms" for key in ("p50", "p95", "p99") if self.percentiles_ms]
         for name, found in (("to the first token", self.ttft_ms), ("between tokens", self.itl_ms)):
-            figures += [f"p95 {found['p95']:.0f} ms {name}"] if found else []
+            if found:
+                figures.append(f"p95 {found['p95']:.0f} ms {name}")
         return ", ".join([*figures, f"{self.failures} of {self.requests} requests failed"])
 
 

@@ -45,11 +45,12 @@ def run_locust(target: Target, settings: StressSettings) -> list[Sample]:
             "samples": samples,
         }
         environment = {key: value for key, value in os.environ.items() if not key.startswith("LOCUST_")}
+        import_path = os.pathsep.join(filter(None, [str(LOCUSTFILE.parents[1]), os.environ.get("PYTHONPATH")]))
         result = subprocess.run(
             [sys.executable, "-m", "locust", "--headless", "--only-summary"]
             + [f"--{name}={value}" for name, value in options.items()],
             cwd=scratch,  # away from any locust.conf of the user's
-            env=environment | {"SEATRIAL_CHECK_SECRET": target.secret, "PYTHONPATH": str(LOCUSTFILE.parents[1])},
+            env=environment | {"SEATRIAL_CHECK_SECRET": target.secret, "PYTHONPATH": import_path},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

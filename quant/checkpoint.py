@@ -2,11 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from conf.errors import InputError
 from quant.layers import StoredFP4, linears, matrix
@@ -16,7 +16,7 @@ FORMAT = "nvfp4-pack-quantized"
 
 
 def is_fp4(folder: Path) -> bool:
-    """Whether `folder` holds NVFP4 weights. Any other quantisation is refused."""
+    """Returns whether `folder` holds NVFP4 weights. Any other quantisation is refused."""
     config = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
     if config is None and (separate := folder / "hf_quant_config.json").exists():
         config = json.loads(separate.read_bytes()).get("quantization")
@@ -28,11 +28,12 @@ def is_fp4(folder: Path) -> bool:
     return True
 
 
-def read_into(model: Any, folder: Path, files: str = "model*.safetensors") -> None:
+def read_into(model: PreTrainedModel, folder: Path, files: str = "model*.safetensors") -> None:
     """Fills a model whose parameters are on the meta device. No dense copy of an FP4 layer is made."""
     tensors: dict[str, Tensor] = {}
     for path in sorted(folder.glob(files)):
-        tensors |= {} if ".fp16" in path.name else load_file(path)
+        if ".fp16" not in path.name:
+            tensors |= load_file(path)
     if not any("language_model." in name for name in model.state_dict()):  # the text part of a larger model
         tensors = {name.replace("language_model.", ""): tensor for name, tensor in tensors.items()}
     for name, layer in linears(model).items():
@@ -58,8 +59,8 @@ def _take_fp4(tensors: dict[str, Tensor], layer: str) -> FP4Weight | None:
     return FP4Weight(packed, tensors.pop(f"{layer}.weight_scale"), divisor.float().reshape(1))
 
 
-def with_fp4(model: nn.Module, weights: dict[str, FP4Weight]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A dense model's tensors with `weights` in place of those layers' own, and its `quantization_config`."""
+def with_fp4(model: nn.Module, weights: dict[str, FP4Weight]) -> tuple[dict[str, Tensor], dict[str, object]]:
+    """Returns a dense model's tensors with `weights` in place of those layers' own, and its `quantization_config`."""
     from compressed_tensors import quantization as ct  # takes seconds, and replicas never need it
 
     tensors = model.state_dict()
@@ -85,8 +86,8 @@ def with_fp4(model: nn.Module, weights: dict[str, FP4Weight]) -> tuple[dict[str,
     return tensors, config.model_dump(mode="json")
 
 
-def write(model: Any, weights: dict[str, FP4Weight], folder: Path) -> None:
-    """For a transformers model."""
+def write(model: PreTrainedModel, weights: dict[str, FP4Weight], folder: Path) -> None:
+    """Writes a transformers model with `weights` in place of those layers' own."""
     tensors, config = with_fp4(model, weights)
     model.save_pretrained(folder, state_dict=tensors)
     path = folder / "config.json"

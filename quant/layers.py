@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_
 
 
 class StoredFP4(nn.Module):
-    """A quantised Linear as a checkpoint holds it. It does not compute: `swap.to_kernels` replaces it."""
+    """Holds a quantised Linear as a checkpoint holds it. It does not compute: `swap.to_kernels` replaces it."""
 
     weight_packed: Tensor
     weight_scale: Tensor
@@ -34,33 +34,39 @@ class StoredFP4(nn.Module):
         return FP4Weight(self.weight_packed, self.weight_scale, self.weight_global_scale)
 
 
+LinearLayer: TypeAlias = nn.Linear | Conv1D | StoredFP4
+
+
 @dataclass(frozen=True)
 class BlockCall:
-    """What a model passes to a block. A two-stream block also takes and returns the text's states."""
+    """Holds what a model passes to a block. A two-stream block also takes and returns the text's states."""
 
     hidden: Tensor
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
     def on(self, hidden: Tensor) -> "BlockCall":
         return replace(self, hidden=hidden)
 
-    def answer(self, hidden: Tensor) -> Any:
-        """`hidden`, in the form that the model expects back."""
+    def answer(self, hidden: Tensor) -> Tensor | tuple[object, Tensor]:
+        """Returns `hidden`, in the form that the model expects back."""
         return hidden if self.kwargs.get(TEXT_STREAM) is None else (self.kwargs[TEXT_STREAM], hidden)
 
     def through(self, stack: Iterable[nn.Module]) -> "BlockCall":
-        """The call for the block after `stack`."""
+        """Returns the call for the block after `stack`."""
         call = self
         for block in stack:
             out = block(call.hidden, *call.args, **call.kwargs)
-            two = isinstance(out, tuple)
-            call = BlockCall(out[1], call.args, call.kwargs | {TEXT_STREAM: out[0]}) if two else call.on(out)
+            if isinstance(out, tuple):
+                text, hidden = out
+                call = BlockCall(hidden, call.args, call.kwargs | {TEXT_STREAM: text})
+            else:
+                call = call.on(out)
         return call
 
 
 def blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The repeated layers of a transformer, by name: the members of its largest ModuleList."""
+    """Returns the repeated layers of a transformer, by name: the members of its largest ModuleList."""
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     name, largest = max(lists, key=lambda item: sum(map(torch.numel, item[1].state_dict().values())))
     return {f"{name}.{index}": block for index, block in enumerate(largest)}
@@ -72,7 +78,7 @@ def linears(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
 
 
 def matrix(linear: nn.Module) -> Tensor:
-    """The weights of a dense layer as [out, in]. GPT-2 stores them the other way round."""
+    """Returns the weights of a dense layer as [out, in]. GPT-2 stores them the other way round."""
     weight = linear.get_parameter("weight").detach()
     return weight if isinstance(linear, nn.Linear) else weight.T
 

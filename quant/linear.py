@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class PackedLinear(nn.Linear):
-    """A subclass of Linear, so that PEFT can put an adapter on it. Gradients reach its input only."""
+    """Subclasses Linear, so that PEFT can put an adapter on it. Gradients reach its input only."""
 
     kernel: str  # a plain statement of what multiplies
     row_scale: Tensor  # float32: the reciprocal global scale of each row, since fused layers may differ
@@ -18,15 +18,15 @@ class PackedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """Empty. Other libraries read a layer's device and type from it."""
+        """Returns an empty tensor. Other libraries read a layer's device and type from it."""
         return self.row_scale[:0]
 
     def multiply(self, x: Tensor) -> Tensor:
-        """x @ W.T + bias."""
+        """Returns x @ W.T + bias."""
         raise NotImplementedError
 
     def multiply_transposed(self, grad: Tensor) -> Tensor:
-        """grad @ W."""
+        """Returns grad @ W."""
         raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ MIN_SCALE = 2.0**-9
 
 @dataclass(frozen=True)
 class FP4Weight:
-    """A matrix [N, K] as compressed-tensors stores it: weight = value(code) * scale / global_scale."""
+    """Holds a matrix [N, K] as compressed-tensors stores it: weight = value(code) * scale / global_scale."""
 
     packed: Tensor  # uint8 [N, K/2], the even column in the low nibble
     scale: Tensor  # float8_e4m3fn [N, K/16]
@@ -35,7 +35,7 @@ class FP4Weight:
         return self.packed.shape[0], self.packed.shape[1] * 2
 
     def expand(self) -> Tensor:
-        """The dense FP32 matrix."""
+        """Returns the dense FP32 matrix."""
         values = torch.tensor(VALUES, device=self.packed.device)
         pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)  # by byte
         blocks = torch.embedding(pairs, self.packed.int()).view(*self.scale.shape, BLOCK)
@@ -45,7 +45,7 @@ class FP4Weight:
         return FP4Weight(self.packed.to(device), self.scale.to(device), self.global_scale.to(device))
 
     def tensors(self) -> dict[str, Tensor]:
-        """The tensors under their names in a checkpoint."""
+        """Returns the tensors under their names in a checkpoint."""
         return {
             "weight_packed": self.packed,
             "weight_scale": self.scale,
@@ -68,13 +68,13 @@ def round_scales(x: Tensor) -> Tensor:
 
 
 def global_scale_for(weight: Tensor, top_scale: float = MAX_SCALE) -> Tensor:
-    """The divisor that gives the block with the largest weight the scale `top_scale`."""
+    """Returns the divisor that gives the block with the largest weight the scale `top_scale`."""
     largest = weight.abs().max().float().reshape(1)
     return torch.where(largest > 0, MAX_VALUE * top_scale / largest, 1.0)
 
 
 def round_to_nearest(weight: Tensor) -> FP4Weight:
-    """Uncalibrated quantisation: each block's largest weight becomes 6."""
+    """Quantises without calibration: each block's largest weight becomes 6."""
     global_scale = global_scale_for(weight)
     blocks = (weight.float() * global_scale).reshape(len(weight), -1, BLOCK)
     scale = round_scales(blocks.abs().amax(-1) / MAX_VALUE)

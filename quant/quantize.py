@@ -5,7 +5,7 @@ import fnmatch
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from conf.errors import InputError
 from conf.schema import EngineSettings
 from quant import rounding
-from quant.layers import TEXT_STREAM, BlockCall, blocks, linears, matrix, sibling_groups
+from quant.layers import TEXT_STREAM, BlockCall, LinearLayer, blocks, linears, matrix, sibling_groups
 from quant.nvfp4 import BLOCK, FP4Weight, round_to_nearest
 from quant.swap import to_kernels
 
@@ -27,15 +27,15 @@ METHODS: dict[str, Callable[[Tensor, Tensor, rounding.RoundBlock], FP4Weight]] =
 
 
 class Backend(Protocol):
-    """What the quantiser needs of a device."""
+    """Describes what the quantiser needs of a device."""
 
     device: torch.device
 
-    def linear(self, layers: Sequence[Any], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None: ...
+    def linear(self, layers: Sequence[LinearLayer], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None: ...
 
-    def autocast(self, enabled: bool) -> AbstractContextManager[Any]: ...
+    def autocast(self, enabled: bool) -> AbstractContextManager[object]: ...
 
-    def calibrating(self) -> AbstractContextManager[Any]: ...
+    def calibrating(self) -> AbstractContextManager[object]: ...
 
     def gram(self, x: Tensor) -> Tensor: ...
 
@@ -45,7 +45,7 @@ class Backend(Protocol):
 
 
 def dense_layers(model: nn.Module, keep_dense: Sequence[str]) -> dict[str, str]:
-    """The linear layers in the blocks that stay in BF16, each with the reason."""
+    """Returns the linear layers in the blocks that stay in BF16, each with the reason."""
     layers = {name: x for prefix, block in blocks(model).items() for name, x in linears(block, prefix).items()}
     reasons: dict[str, str] = {}
     for pattern in keep_dense:
@@ -75,7 +75,7 @@ def quantize(
     dense: Sequence[str],
     backend: Backend,
 ) -> dict[str, dict[str, FP4Weight]]:
-    """The FP4 weights by method and layer. `run` passes the calibration data through `model`."""
+    """Returns the FP4 weights by method and layer. `run` passes the calibration data through `model`."""
     states, calls = _record_calls(model, run) if list(methods) != ["nearest"] else ([], {})
     results: dict[str, dict[str, FP4Weight]] = {method: {} for method in methods}
     for prefix, block in blocks(model).items():
@@ -100,8 +100,8 @@ def _record_calls(model: nn.Module, run: Callable[[], object]) -> tuple[list[Blo
     states: list[BlockCall] = []
     calls: dict[str, list[BlockCall]] = {name: [] for name in named}
 
-    def recorder(name: str) -> Callable[..., Any]:
-        def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def recorder(name: str) -> Callable[..., object]:
+        def forward(hidden_states: Tensor, *args: object, **kwargs: object) -> object:
             calls[name].append(call := BlockCall(hidden_states, args, kwargs))
             if name == next(iter(named)):
                 states.append(call)

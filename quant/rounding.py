@@ -10,7 +10,7 @@ from quant.nvfp4 import BLOCK, MAX_VALUE, FP4Weight, global_scale_for, round_sca
 TOP_SCALE = 256.0  # below E4M3's 448, so that the search can also go above the largest block's scale
 STEPS = range(-2, 7)  # of the E4M3 grid, around the scale that maps a block's largest weight to 6
 DAMPING = 0.02  # of the mean of the Hessian's diagonal
-LAZY_COLUMNS = 128  # errors reach the columns beyond in one product
+LAZY_COLUMNS = 128  # errors reach the columns beyond in one matmul
 
 RoundBlock = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # `round_block`, or a kernel for it
 
@@ -63,7 +63,7 @@ def _damped(hessian: Tensor) -> Tensor:
 
 
 def _loudest_first(energy: Tensor) -> Tensor:
-    """An order of the columns that keeps each block together, as the format's scales need."""
+    """Returns an order of the columns that keeps each block together, as the format's scales need."""
     within = energy.view(-1, BLOCK).sort(dim=1, descending=True)
     between = within.values[:, 0].argsort(descending=True)
     return (within.indices[between] + BLOCK * between[:, None]).flatten()

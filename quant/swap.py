@@ -1,31 +1,31 @@
 """Swaps a model's linear layers for ones that compute on packed weights. The model knows nothing of it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quant.layers import StoredFP4, linears, matrix, sibling_groups
+from quant.layers import LinearLayer, StoredFP4, linears, matrix, sibling_groups
 from quant.linear import PackedLinear
 
-Pack = Callable[[Sequence[Any]], nn.Linear | None]  # one layer with the rows of several, or None to keep them
+Pack = Callable[[Sequence[LinearLayer]], nn.Linear | None]  # one layer with the rows of several, or None to keep them
 
 
 class Sibling(nn.Module):
-    """One of q, k and v, or of gate and up. The first to see an input multiplies for all of them."""
+    """Stands for one of q, k and v, or of gate and up. The first to see an input multiplies for all of them."""
 
-    def __init__(self, fused: nn.Linear, widths: list[int], index: int, pending: dict[int, Any]) -> None:
+    def __init__(
+        self, fused: nn.Linear, widths: list[int], index: int, pending: dict[int, tuple[Tensor, Tensor]]
+    ) -> None:
         super().__init__()
         self.fused, self.widths, self.index, self.pending = fused, widths, index, pending
 
     def forward(self, x: Tensor) -> Tensor:
-        seen, out = self.pending.pop(self.index, (None, None))
-        if seen is not x:
-            parts = self.fused(x).split_with_sizes(self.widths, -1)
-            self.pending.update((index, (x, part)) for index, part in enumerate(parts))
-            _, out = self.pending.pop(self.index)
-        return out
+        if (waiting := self.pending.pop(self.index, None)) and waiting[0] is x:
+            return waiting[1]
+        parts = self.fused(x).split_with_sizes(self.widths, -1)
+        self.pending.update((index, (x, part)) for index, part in enumerate(parts) if index != self.index)
+        return parts[self.index]
 
 
 def to_kernels(module: nn.Module, pack: Pack, *, fuse: bool) -> None:
@@ -41,20 +41,21 @@ def to_kernels(module: nn.Module, pack: Pack, *, fuse: bool) -> None:
                 module.set_submodule(name, pack([layer]) or layer)
         elif packed := pack(layers):
             widths = [len(x.weight_packed if isinstance(x, StoredFP4) else matrix(x)) for x in layers]
-            pending: dict[int, Any] = {}
+            pending: dict[int, tuple[Tensor, Tensor]] = {}
             for index, name in enumerate(group):
                 module.set_submodule(name, Sibling(packed, widths, index, pending) if group[1:] else packed)
 
 
-def joined_bias(layers: Sequence[Any]) -> Tensor | None:
-    return None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+def joined_bias(layers: Sequence[LinearLayer]) -> Tensor | None:
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    return torch.cat(biases) if biases else None
 
 
 def kernels_in(module: nn.Module) -> list[str]:
-    """What multiplies in `module`, in words."""
+    """Describes the matmul kernels that `module` uses."""
     return sorted(
         {
-            layer.kernel if isinstance(layer, PackedLinear) else f"torch's own product in {matrix(layer).dtype}"
+            layer.kernel if isinstance(layer, PackedLinear) else f"torch's own matmul in {matrix(layer).dtype}"
             for layer in linears(module).values()
         }
     )

@@ -19,7 +19,7 @@ MANIFEST = "seatrial.json"
 
 
 def cache_root() -> Path:
-    """This node's copies of remote artifacts."""
+    """Returns the folder with this node's copies of remote artifacts."""
     return Path(os.environ.get("SEATRIAL_CACHE") or home() / "cache")
 
 
@@ -41,7 +41,7 @@ class Artifacts:
 
     @contextmanager
     def creating(self, id: str) -> Iterator[Path]:
-        """Where to write the model folder. Whatever an earlier attempt left is gone."""
+        """Yields the path at which to write the model folder. Whatever an earlier attempt left is gone."""
         self.remove(id)
         clear_cache([id])
         yield (folder := self._local(id))
@@ -52,7 +52,7 @@ class Artifacts:
         return (self._root / id / "model" / name).read_bytes()
 
     def fetch(self, id: str, manifest_hash: str) -> Path:
-        """The folder on this node, with every file's hash checked."""
+        """Returns the folder on this node, with every file's hash checked."""
         folder = self._local(id)
         if self.is_local:
             _verify(folder, manifest_hash)

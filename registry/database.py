@@ -2,7 +2,6 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sql
 from alembic import command
@@ -45,6 +44,6 @@ def connect(url: str) -> sql.Engine:
     return engine
 
 
-def insert(engine: sql.Engine, table: sql.Table) -> Any:
-    """An INSERT that takes an ON CONFLICT clause."""
+def insert(engine: sql.Engine, table: sql.Table) -> sqlite.Insert | postgresql.Insert:
+    """Returns an INSERT that takes an ON CONFLICT clause."""
     return (sqlite if engine.dialect.name == "sqlite" else postgresql).insert(table)

@@ -2,8 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import sqlalchemy as sql
 
@@ -18,13 +17,13 @@ class Preferences:
     def __init__(self, engine: sql.Engine) -> None:
         self._engine = engine
 
-    def keep(self, request: str, submission: str, messages: Any, reply: str) -> None:
+    def keep(self, request: str, submission: str, messages: Sequence[Mapping[str, object]], reply: str) -> None:
         row = {"request": request, "submission": submission, "messages": messages, "reply": reply}
         with self._engine.begin() as connection:
             connection.execute(exchanges.insert().values(**row, time=time.time()))
 
     def pair(self, key: str, name: str, winner: str | None, loser: str | None) -> bool:
-        """Whether both requests were kept, and had the same messages."""
+        """Returns whether both requests were kept, and had the same messages."""
         with self._engine.begin() as connection:
             query = exchanges.select().where(exchanges.c.request.in_([winner, loser]))
             found = {row.request: row for row in connection.execute(query)}
@@ -47,6 +46,6 @@ class Preferences:
             yield from (json.dumps(found.row, ensure_ascii=False) + "\n" for found in rows)
             last = rows[-1].key
 
-    def forget_old(self) -> None:
+    def forget_old(self, now: float) -> None:
         with self._engine.begin() as connection:
-            connection.execute(exchanges.delete().where(exchanges.c.time < time.time() - KEPT_S))
+            connection.execute(exchanges.delete().where(exchanges.c.time < now - KEPT_S))

@@ -2,26 +2,28 @@
 
 import secrets
 import time
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Unpack
 
 import sqlalchemy as sql
 
 from conf.errors import InputError
 from conf.load import flatten
-from conf.schema import Settings
+from conf.schema import Settings, StoredSettings
 from registry.database import connect, insert
-from registry.submission import NEXT, Status, Submission
+from registry.submission import NEXT, Event, Status, Submission, SubmissionUpdate
 from registry.tables import entries, events, submissions, votes
 
 SUBMISSION_SECTIONS = "quant", "engine", "chat", "serve", "stress", "slo", "rollout"
+
+Evidence = Mapping[str, object]  # the figures behind an event
 
 
 class UnknownSubmissionError(InputError):
     pass
 
 
-def stored_form(settings: Settings) -> dict[str, Any]:
+def stored_form(settings: Settings) -> StoredSettings:
     return {key: value for key, value in flatten(settings).items() if key.split(".")[0] in SUBMISSION_SECTIONS}
 
 
@@ -50,49 +52,54 @@ class Registry:
     def find(
         self, statuses: Collection[Status] = tuple(Status), name: str | None = None, newest: int | None = None
     ) -> list[Submission]:
-        """Oldest first."""
+        """Returns the matching submissions, oldest first."""
         named = [submissions.c.name == name] if name else []
         return self._select(submissions.c.status.in_(statuses), *named, newest=newest)
 
-    def _select(self, *conditions: Any, newest: int | None = None) -> list[Submission]:
+    def _select(self, *conditions: sql.ColumnElement[bool], newest: int | None = None) -> list[Submission]:
         query = submissions.select().where(*conditions).order_by(submissions.c.created_at.desc()).limit(newest)
         with self.engine.connect() as connection:
             rows = connection.execute(query).mappings()
             return [Submission(**{**row, "status": Status(row["status"])}) for row in rows][::-1]
 
-    def update(self, id: str, **values: Any) -> None:
-        """Anything but the status. `figures` are added to those already there."""
+    def update(self, id: str, **values: Unpack[SubmissionUpdate]) -> None:
+        """Changes anything but the status. `figures` are added to those already there."""
         with self.engine.begin() as connection:
             if "figures" in values:
                 query = sql.select(submissions.c.figures).where(submissions.c.id == id).with_for_update()
                 values["figures"] = connection.execute(query).scalar_one() | values["figures"]
             connection.execute(submissions.update().where(submissions.c.id == id).values(**values))
 
-    def move(self, id: str, status: Status, reason: str, figures: dict[str, Any] | None = None, **values: Any) -> bool:
+    def move(
+        self, id: str, status: Status, reason: str, figures: Evidence | None = None, ramp: float | None = None
+    ) -> bool:
         """Changes the status, if the present one allows it. Of two racing callers, one gets True."""
         sources = [source for source, targets in NEXT.items() if status in targets]
         change = (
             submissions.update()
             .where(submissions.c.id == id, submissions.c.status.in_(sources))
-            .values(status=status, reason=reason, changed_at=time.time(), flag=None, strikes=0, **values)
+            .values(status=status, reason=reason, changed_at=time.time(), flag=None, strikes=0)
         )
+        if ramp is not None:
+            change = change.values(ramp=ramp)
         with self.engine.begin() as connection:
             if moved := bool(connection.execute(change).rowcount):
                 connection.execute(_event(id, "status", status, reason, figures=figures))
         return moved
 
-    def log(self, id: str, type: str, name: str, message: str, **details: Any) -> None:
-        """`details` are `seconds` and `figures`."""
+    def log(
+        self, id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Evidence | None = None
+    ) -> None:
         with self.engine.begin() as connection:
-            connection.execute(_event(id, type, name, message, **details))
+            connection.execute(_event(id, type, name, message, seconds, figures))
 
-    def events(self, id: str, most: int = 200) -> list[dict[str, Any]]:
-        """Oldest first: all but the checks, and the latest `most` of those."""
+    def events(self, id: str, most: int = 200) -> list[Event]:
+        """Returns the submission's history, oldest first. Of its checks, only the latest `most` are there."""
         mine = events.select().where(events.c.submission == id)
         checks = mine.where(events.c.type == "check").order_by(events.c.id.desc()).limit(most)
         with self.engine.connect() as connection:
             rows = [row for q in (mine.where(events.c.type != "check"), checks) for row in connection.execute(q)]
-        return [row._asdict() for row in sorted(rows, key=lambda row: row.id)]
+        return [Event(**row._asdict()) for row in sorted(rows, key=lambda row: row.id)]
 
     def vote(self, key: str, name: str, winner: str | None, loser: str | None) -> None:
         values = {"name": name, "winner": winner, "loser": loser, "time": time.time()}
@@ -101,7 +108,7 @@ class Registry:
             connection.execute(statement.on_conflict_do_update(index_elements=["key"], set_=values))
 
     def tallies(self) -> dict[str, dict[tuple[str | None, str | None], int]]:
-        """For each name: (winner, loser) -> the number of votes."""
+        """Returns, for each name, the number of votes for each pair of winner and loser."""
         columns = votes.c.name, votes.c.winner, votes.c.loser
         result: dict[str, dict[tuple[str | None, str | None], int]] = {}
         with self.engine.connect() as connection:
@@ -112,11 +119,12 @@ class Registry:
         return result
 
     def entry(self, key: str) -> Any:
+        """Returns the JSON value that is stored under `key`, or None."""
         with self.engine.connect() as connection:
             return connection.execute(sql.select(entries.c.value).where(entries.c.key == key)).scalar()
 
-    def set_entry(self, key: str, value: Any) -> None:
-        """None removes it."""
+    def set_entry(self, key: str, value: object) -> None:
+        """Stores a JSON value under `key`. None removes it."""
         upsert = insert(self.engine, entries).values(key=key, value=value)
         upsert = upsert.on_conflict_do_update(index_elements=["key"], set_={"value": value})
         with self.engine.begin() as connection:
@@ -130,6 +138,8 @@ class Registry:
         return self.entry("secret")
 
 
-def _event(id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Any = None) -> Any:
+def _event(
+    id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Evidence | None = None
+) -> sql.Insert:
     details = {"seconds": seconds, "figures": figures or {}}
     return events.insert().values(submission=id, time=time.time(), type=type, name=name, message=message, **details)

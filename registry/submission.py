@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import TypedDict
 
 from conf.load import restore
-from conf.schema import Settings
+from conf.migrations import current_key
+from conf.schema import Settings, StoredSettings
+from registry.figures import Figures
 
 REPLICA_SETTINGS = "engine.", "serve.replicas", "serve.gpus"
 
@@ -31,6 +34,36 @@ NEXT: dict[Status, set[Status]] = {
 
 
 @dataclass(frozen=True)
+class Event:
+    """Holds one entry in a submission's history."""
+
+    id: int
+    submission: str
+    time: float
+    type: str  # status, stage, check, rollout, shortcut or flag
+    name: str  # which status, stage or verdict
+    message: str
+    seconds: float | None  # how long a stage took
+    figures: Mapping[str, object]  # the evidence, which differs by type
+
+
+class SubmissionUpdate(TypedDict, total=False):
+    """Holds the fields of a submission that may change without its status."""
+
+    kind: str
+    reason: str
+    flag: str | None
+    stored_settings: StoredSettings
+    artifact_hash: str
+    figures: Figures
+    ramp: float
+    strikes: int
+    attempts: int
+    changed_at: float
+    checked_at: float
+
+
+@dataclass(frozen=True)
 class Submission:
     id: str
     name: str
@@ -41,9 +74,9 @@ class Submission:
     flag: str | None  # why it would have been taken out of service, had a rule not spared it
     model: str  # what was submitted
     confined: bool  # it came over HTTP, and may only name the allowed folders
-    stored_settings: dict[str, Any]
+    stored_settings: StoredSettings
     artifact_hash: str | None  # of the stored folder's manifest, which holds the hashes of the rest
-    figures: dict[str, Any]  # size_bytes, fidelity, quality, and the last stress check
+    figures: Figures
     ramp: float  # its weight in a rollout; 1 once that is over
     strikes: int  # failed checks in a row
     attempts: int  # starts of its pipeline
@@ -61,14 +94,19 @@ class Submission:
 
     @cached_property
     def application(self) -> str:
-        """Names its replicas. Those on one base share them, if they ask for the same engine and the same number."""
+        """Names its Serve application.
+
+        Submissions on one base share them, if they ask for the same engine and the same number.
+        """
         if not self.shares_base:
             return self.id
-        asked = [value for key, value in sorted(self.stored_settings.items()) if key.startswith(REPLICA_SETTINGS)]
-        return f"base-{hashlib.sha256(json.dumps([self.figures['shared_base'], asked]).encode()).hexdigest()[:12]}"
+        wanted = [value for key, value in sorted(self.stored_settings.items()) if key.startswith(REPLICA_SETTINGS)]
+        identity = json.dumps([self.figures["shared_base"], wanted])
+        return f"base-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         hidden = "stored_settings", "confined", "figures"
         shown = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in hidden}
-        slo = {key.removeprefix("slo."): v for key, v in self.stored_settings.items() if key.startswith("slo.")}
-        return shown | self.figures | {"slo": slo, "application": self.application}
+        stored = {current_key(key): value for key, value in self.stored_settings.items()}
+        slo = {key.removeprefix("slo."): value for key, value in stored.items() if key.startswith("slo.")}
+        return {**shown, **self.figures, "slo": slo, "application": self.application}

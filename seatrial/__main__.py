@@ -10,7 +10,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = "apps", "conf", "load_tests", "modeling", "quant", "registry", "serve", "train"
-JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # how Ray hands a job's runtime environment on to its workers
 
 
 def _hides_ours(entry: str) -> bool:
@@ -24,13 +23,14 @@ def main() -> None:
     sys.path[:] = [entry for entry in sys.path if entry not in hiding]
     if "PYTHONPATH" in os.environ:
         os.environ["PYTHONPATH"] = os.pathsep.join(entry for entry in inherited if entry not in hiding)
+
+    from apps import cli
+    from serve.ray_api import JOB_CONFIG
+
     if JOB_CONFIG in os.environ and _hides_ours("."):
         config = json.loads(os.environ[JOB_CONFIG])
         config["runtime_env"].pop("working_dir", None)
         os.environ[JOB_CONFIG] = json.dumps(config)
-
-    from apps import cli
-
     cli.main()
 
 

@@ -10,12 +10,12 @@ from conf.errors import InputError
 from conf.load import flatten
 from conf.schema import ServeSettings, Settings
 from registry.stores import Stores
-from serve import applications
-from serve.applications import GATEWAY, ON_HEAD, SUPERVISOR
-from serve.fleet import Fleet, Service
+from serve.control import applications
+from serve.control.applications import GATEWAY, ON_HEAD, SUPERVISOR
+from serve.control.fleet import Fleet, Service
+from serve.control.supervisor import Supervisor
 from serve.gateway.access import Keys
 from serve.gateway.deployment import Gateway
-from serve.supervisor import Supervisor
 
 MAX_CONNECTIONS = 2048  # requests inside the gateway, and as many again waiting for it
 
@@ -37,7 +37,7 @@ def check_address(settings: ServeSettings) -> None:
 
 
 def current() -> Service | None:
-    """The service on the connected cluster."""
+    """Returns the service on the connected cluster."""
     if GATEWAY not in applications.statuses():
         return None
     applications.wait_for(GATEWAY, ServeSettings.start_timeout_s)
@@ -45,7 +45,7 @@ def current() -> Service | None:
 
 
 def join(stores: Stores, settings: Settings, supervised: bool) -> Fleet:
-    """The fleet behind the running gateway, which is started if there is none."""
+    """Returns the fleet behind the running gateway, which is started if there is none."""
     if not (service := current()):
         check_address(settings.serve)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.serve.host, settings.serve.host)

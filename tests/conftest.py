@@ -5,15 +5,21 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true", "TRIT
 for name in [name for name in os.environ if name.startswith(("SEATRIAL_", "RAY_"))]:
     del os.environ[name]
 
-import hypothesis  # noqa: E402
-import pytest  # noqa: E402
+import hypothesis
+import pytest
 
-from conf.load import load  # noqa: E402
-from modeling.backends.cpu.backend import CpuBackend  # noqa: E402
-from tests import servers, tiny  # noqa: E402
-from tests.gateway import Gateway  # noqa: E402
-from train.loop import Loop  # noqa: E402
-from train.plan import Plan, prepare_run  # noqa: E402
+from conf.load import load
+from modeling.backends.cpu.backend import CpuBackend
+from tests.support import (
+    servers,
+    tiny,
+)
+from tests.support.gateway import Gateway
+from train.loop.step import Loop
+from train.run.plan import (
+    Plan,
+    prepare_run,
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")
@@ -40,9 +46,11 @@ def start_loop(base, tickets):
     """The loop as a worker builds it, in this process."""
 
     def start(out, *overrides, recipe="decision"):
-        defaults = [f"model.base={base}"] * (recipe not in ("flow", "fusion"))
-        defaults += [f"data.train={tickets}"] * (recipe == "decision")
-        defaults += "train.steps=4", "train.batch_size=6", "chat.cache_mb=8"
+        defaults = ["train.steps=4", "train.batch_size=6", "chat.cache_mb=8"]
+        if recipe not in ("flow", "fusion"):
+            defaults.append(f"model.base={base}")
+        if recipe == "decision":
+            defaults.append(f"data.train={tickets}")
         run = prepare_run(load(recipe, [*defaults, f"out={out}", *overrides]))
         return Loop(run, Plan.from_json(run.read_plan()), out / "data", CpuBackend())
 

@@ -8,13 +8,13 @@ import pytest
 
 from conf.errors import InputError
 from modeling.backends.cpu.backend import CpuBackend
-from modeling.reload import check_reload
+from modeling.export.reload import check_reload
 from registry.preferences import Preferences
 from registry.store import Registry
-from train.audit import audit
-from train.loop import Loop
-from train.plan import Plan
-from train.run_folder import RunFolder
+from train.loop.step import Loop
+from train.run.audit import audit
+from train.run.folder import RunFolder
+from train.run.plan import Plan
 
 
 @pytest.fixture(autouse=True, params=["format-1"])
@@ -27,7 +27,7 @@ def unpacked(request, tmp_path, monkeypatch):
 def test_a_registry_keeps_its_submissions_events_and_votes(tmp_path):
     live, retired = (registry := Registry(f"sqlite:///{tmp_path}/registry.db")).find()
     assert (live.status, live.settings.slo.p95_ms, retired.reason) == ("deployed", 750, "Too slow.")
-    assert registry.events(retired.id)[-1]["figures"] == {"requests": 60}
+    assert registry.events(retired.id)[-1].figures == {"requests": 60}
     assert registry.tallies() == {"bot": {(live.id, retired.id): 1}}
     assert "Reply a" in str(json.loads(next(Preferences(registry.engine).lines("bot")))["chosen"])
 

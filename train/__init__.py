@@ -1,1 +1,1 @@
-"""The one Ray Train loop, with its checkpoints, receipts, probe and audit."""
+"""Trains a model with any recipe, on Ray Train."""

@@ -1,17 +1,17 @@
 """A decode step of a 4B shape, from tokens to the next tokens, beside plain transformers and the memory floor."""
 
 from collections import Counter
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from benchmarks.gpu.rig import Rig
 from conf.schema import EngineSettings
-from modeling.chat.kind import beside_generation
-from modeling.chat.memory import TreeMemory
-from modeling.chat.output import OutputLayer
-from modeling.network import prepare
-from modeling.sampling import Draw, Sampling
+from modeling.backends.sampling import Draw, Sampling
+from modeling.kinds.chat.loading import without_cache_or_graphs
+from modeling.kinds.chat.memory import TreeMemory
+from modeling.kinds.chat.output import OutputLayer
+from modeling.network.loading import prepare
 from modeling.tree.decoder import cached_values
 from modeling.tree.packing import Path
 
@@ -20,7 +20,7 @@ GREEDY = Draw(Sampling(temperature=0), Counter(), 0.0)
 
 
 @torch.no_grad()
-def plain_step(rig: Rig, model: Any, prompts: list[Path]) -> float:
+def plain_step(rig: Rig, model: PreTrainedModel, prompts: list[Path]) -> float:
     output = model(torch.tensor(prompts, device=rig.backend.device), use_cache=True, logits_to_keep=1)
 
     def step() -> None:
@@ -31,9 +31,9 @@ def plain_step(rig: Rig, model: Any, prompts: list[Path]) -> float:
 
 
 @torch.no_grad()
-def our_steps(rig: Rig, model: Any, batches: list[list[Path]]) -> list[float]:
+def our_steps(rig: Rig, model: PreTrainedModel, batches: list[list[Path]]) -> list[float]:
     engine, backend = EngineSettings(), rig.backend
-    backbone = prepare(model, None, backend, beside_generation(engine)).backbone
+    backbone = prepare(model, None, backend, without_cache_or_graphs(engine)).backbone
     tokens = 64 + sum(len(prompt) + STEPS + 1 for prompt in batches[-1])
     memory, head = TreeMemory(backbone, tokens * backbone.token_bytes, engine), OutputLayer(model, backend, engine)
 
@@ -52,7 +52,7 @@ def our_steps(rig: Rig, model: Any, batches: list[list[Path]]) -> list[float]:
     return [time(prompts) for prompts in batches]
 
 
-def weight_bytes(model: Any) -> int:
+def weight_bytes(model: PreTrainedModel) -> int:
     """Returns what a step reads of the weights: all but the table of embeddings."""
     return sum(x.nbytes for x in (*model.parameters(), *model.buffers())) - model.get_input_embeddings().weight.nbytes
 

@@ -2,23 +2,23 @@
 
 import copy
 from collections import Counter
-from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from torch.nn.functional import linear
+from transformers import PreTrainedConfig
 
 from benchmarks.gpu.rig import TINY_SHAPE, Rig
 from conf.schema import EngineSettings
 from modeling.backends.attention_check import check_attention
 from modeling.backends.cpu.backend import CpuBackend
 from modeling.backends.cuda.inputs import KernelAttention
+from modeling.backends.sampling import Draw, Sampling
 from modeling.backends.shortcuts import check_close
-from modeling.network import place
-from modeling.sampling import Draw, Sampling
+from modeling.network.backbone import Backbone
+from modeling.network.loading import place
 from modeling.tree.attention import Heads
-from modeling.tree.backbone import Backbone
 from quant.gpu.linear import TritonFP4Linear
 from quant.gpu.tuning import ROWS, candidates
 from quant.layers import StoredFP4
@@ -55,7 +55,7 @@ def decoders(rig: Rig) -> dict[str, float]:
     """Between them, these two use every variant of the kernels between the matmuls."""
     errors = {}
     for family in ("qwen2", "gemma3_text"):
-        config: Any = transformers.AutoConfig.for_model(family, **TINY_SHAPE, initializer_range=0.1)
+        config: PreTrainedConfig = transformers.AutoConfig.for_model(family, **TINY_SHAPE, initializer_range=0.1)
         plain = transformers.AutoModel.from_config(config).eval().requires_grad_(False)
         ours, engine = copy.deepcopy(plain).to(rig.dtype), EngineSettings(prefix_cache_mb=1)
         place(ours, rig.backend, engine, fuse=True)

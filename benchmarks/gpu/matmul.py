@@ -16,14 +16,14 @@ ROWS = 1, 16, 64, 256, 1024, 4096
 
 @torch.no_grad()
 def run(rig: Rig) -> None:
-    backend, rivals = rig.backend, dict[str, list[Any]]()
+    backend, variants = rig.backend, dict[str, list[Any]]()
     shapes = matrices(rig.config("27b", memory_share=1000))
     for shape in shapes:
         weight = 0.02 * torch.randn(shape, device=backend.device, dtype=rig.dtype)
         stored = StoredFP4(round_to_nearest(weight), None)
-        rivals.setdefault("cuBLAS", []).append(functools.partial(linear, weight=weight))
+        variants.setdefault("cuBLAS", []).append(functools.partial(linear, weight=weight))
         for name, activations in (("FP4", "bf16"), ("FP4 with FP8", "fp8")):
-            rivals.setdefault(name, []).append(backend.linear([stored], EngineSettings(activations), rig.dtype))
+            variants.setdefault(name, []).append(backend.linear([stored], EngineSettings(activations), rig.dtype))
     floor = sum(outputs * inputs for outputs, inputs in shapes) * 9 / 16 / rig.bandwidth
     print(f"FP4's memory floor is {1000 * floor:.3f} ms, at {rig.bandwidth / 1e12:.2f} TB/s.")
     print("Targets: 2.3x up to 16 rows; from 1,024 rows 0.85x, and 1.3x with FP8.")
@@ -32,7 +32,7 @@ def run(rig: Rig) -> None:
             inputs = [torch.randn(rows, size, device=backend.device, dtype=rig.dtype) for _, size in shapes]
             times = {
                 name: sum(backend.time(functools.partial(layer, x)) for layer, x in zip(layers, inputs, strict=True))
-                for name, layers in rivals.items()
+                for name, layers in variants.items()
             }
             figures = (f"{name} {1000 * time:.3f} ms ({times['cuBLAS'] / time:.2f}x)" for name, time in times.items())
             print(f"{rows} rows: {', '.join(figures)}", flush=True)

@@ -9,11 +9,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from benchmarks.timing import seconds
 from modeling.backends.cuda.backend import CudaBackend
@@ -46,7 +47,7 @@ class Rig:
     def dtype(self) -> torch.dtype:
         return self.backend.narrow
 
-    def config(self, name: str, memory_share: float = 0.7) -> Any:
+    def config(self, name: str, memory_share: float = 0.7) -> PreTrainedConfig:
         """Returns the shape of this name, with fewer layers if their BF16 weights exceed that share of free memory."""
         if self.tiny:
             return transformers.AutoConfig.for_model("qwen3", **TINY_SHAPE)
@@ -57,14 +58,14 @@ class Rig:
             config.num_hidden_layers, config.layer_types = fitting, config.layer_types[:fitting]
         return config
 
-    def model(self, config: Any, fp4: bool) -> Any:
+    def model(self, config: PreTrainedConfig, fp4: bool) -> PreTrainedModel:
         """Returns a language model of random weights. Drop the last one first."""
         gc.collect()
         self.backend.reset_peak_memory()
         draw(model := random_model(config, fp4, self.backend, self.dtype), self.backend, self.dtype)
         return model.to(self.backend.device)
 
-    def paths(self, config: Any, lengths: tuple[int, ...] = ()) -> list[TokenPath]:
+    def paths(self, config: PreTrainedConfig, lengths: tuple[int, ...] = ()) -> list[TokenPath]:
         """Returns random tokens, by default at the reference's sixteen lengths."""
         random = np.random.default_rng(0)
         lengths = lengths or ((5, 9) if self.tiny else REFERENCE_LENGTHS)
@@ -102,7 +103,7 @@ class Rig:
             sys.exit(f"Failed: {', '.join([*self.failures, *off])}.")
 
 
-def matrices(config: Any) -> list[tuple[int, int]]:
+def matrices(config: PreTrainedConfig) -> list[tuple[int, int]]:
     """Returns the outputs and inputs of a layer's four joined matmuls."""
     hidden, inner, dim = config.hidden_size, config.intermediate_size, config.head_dim
     queries, keys = dim * config.num_attention_heads, dim * config.num_key_value_heads

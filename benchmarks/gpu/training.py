@@ -2,21 +2,21 @@
 
 import pathlib
 from collections.abc import Callable
-from typing import Any
 
 import peft
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from benchmarks.gpu.rig import Rig
 from conf.schema import EngineSettings, ModelSettings
-from modeling import adapter
-from modeling.chat.model import reply_states, reply_tokens
-from modeling.chat.output import OutputLayer
-from modeling.chat.render import Turn
-from modeling.network import place
-from modeling.source import Source
-from modeling.tree.backbone import Backbone
+from modeling.folder.source import Source
+from modeling.kinds.chat.model import reply_states, reply_tokens
+from modeling.kinds.chat.output import OutputLayer
+from modeling.kinds.chat.render import Turn
+from modeling.network import adapter
+from modeling.network.backbone import Backbone
+from modeling.network.loading import place
 
 IGNORED = -100
 PIECES = 16, 8, 4  # rows in a pass of the plain loop, sorted by length: fewer have less padding
@@ -24,7 +24,7 @@ PIECES = 16, 8, 4  # rows in a pass of the plain loop, sorted by length: fewer h
 Backward = Callable[[list[Turn]], None]
 
 
-def measure(rig: Rig, model: Any, backward: Backward, turns: list[Turn]) -> tuple[float, int]:
+def measure(rig: Rig, model: PreTrainedModel, backward: Backward, turns: list[Turn]) -> tuple[float, int]:
     """Returns a step's seconds and its peak bytes."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
 
@@ -37,7 +37,7 @@ def measure(rig: Rig, model: Any, backward: Backward, turns: list[Turn]) -> tupl
     return rig.median(step, 3), next(iter(rig.backend.peak_memory().values()))
 
 
-def plain(rig: Rig, config: Any, turns: list[Turn], piece: int) -> tuple[float, int]:
+def plain(rig: Rig, config: PreTrainedConfig, turns: list[Turn], piece: int) -> tuple[float, int]:
     settings = ModelSettings()
     lora = peft.LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules="all-linear")
     model = peft.get_peft_model(rig.model(config, fp4=False), lora)
@@ -54,8 +54,8 @@ def plain(rig: Rig, config: Any, turns: list[Turn], piece: int) -> tuple[float, 
     return measure(rig, model, backward, turns)
 
 
-def ours(rig: Rig, config: Any, turns: list[Turn], piece: int) -> tuple[float, int]:
-    """As `train.tuning.Tuned` builds it, and as the recipe computes its loss."""
+def ours(rig: Rig, config: PreTrainedConfig, turns: list[Turn], piece: int) -> tuple[float, int]:
+    """As `train.recipes.tuning.TrainableModel` builds it, and as the recipe computes its loss."""
     model, backend, engine = rig.model(config, fp4=False), rig.backend, EngineSettings()
     place(decoder := model.get_decoder(), backend, engine, fuse=False)
     adapter.Trainable(model, ModelSettings(), Source(nowhere := pathlib.Path(__file__), nowhere, "random", "", None))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from conf.errors import InputError
 from conf.schema import EngineSettings
+from modeling.backends.sampling import Choice, Draw
 from modeling.backends.shortcuts import Shortcuts
-from modeling.sampling import Choice, Draw
 from modeling.tree.attention import Attention, Heads, TiledAttention
 from modeling.tree.batch import Batch
 from modeling.tree.cache import PrefixCache
 from modeling.tree.decoder import Decoder
 from quant import rounding
+from quant.layers import LinearLayer
 
 Forward = Callable[[Batch], Tensor]  # the final states of a batch's tokens; their keys and values go to the cache
 
@@ -36,7 +37,7 @@ class Backend(ABC):
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
 
-    def autocast(self, enabled: bool) -> AbstractContextManager[Any]:
+    def autocast(self, enabled: bool) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
 
     # Layers
@@ -46,7 +47,7 @@ class Backend(ABC):
         """Returns whether activations are FP32 whatever the type of the weights."""
 
     @abstractmethod
-    def linear(self, layers: Sequence[Any], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None:
+    def linear(self, layers: Sequence[LinearLayer], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None:
         """Returns one frozen layer with the rows of all `layers`, for inputs of `dtype`, or None to keep them."""
 
     def fuse_layers(self, decoder: Decoder, probe: Callable[[], Tensor]) -> None:  # noqa: B027
@@ -82,7 +83,7 @@ class Backend(ABC):
     def round_block(self, block: Tensor, candidates: Tensor, hessian: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
         return rounding.round_block(block, candidates, hessian, spread)
 
-    def calibrating(self) -> AbstractContextManager[Any]:
+    def calibrating(self) -> AbstractContextManager[object]:
         """Returns the context in which an FP32 block takes the inputs that the model gave it."""
         return nullcontext()
 
@@ -117,7 +118,7 @@ class Backend(ABC):
     def share_threads(self, threads: int | None) -> None:  # noqa: B027
         """Sets a replica's threads up. Call it on the thread that will compute."""
 
-    def working(self) -> AbstractContextManager[Any]:
+    def working(self) -> AbstractContextManager[object]:
         """Returns the context in which a replica computes, so that its neighbours know."""
         return nullcontext()
 

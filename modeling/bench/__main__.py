@@ -24,11 +24,11 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"There is no {given.config}.")
     engine = EngineSettings(**{option: getattr(given, option) for option in OPTIONS})
     report = compare.compare_random(given.config, engine, given.seconds)
-    for label, *cells in compare.rows(report):
+    for label, *cells in report.rows():
         print(label.ljust(24), *(cell.rjust(12) for cell in cells))
-    print(*compare.notes(report), sep="\n")
+    print(*report.notes(), sep="\n")
     if given.json:
-        given.json.write_text(json.dumps(report, indent=1))
+        given.json.write_text(json.dumps(report.to_json(), indent=1))
 
 
 if __name__ == "__main__":

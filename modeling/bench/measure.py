@@ -3,12 +3,12 @@
 import gc
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
 
-from modeling import machine
+from modeling.backends import machine
 from modeling.backends.base import Backend
 from modeling.backends.select import default_backend
 from modeling.bench.subjects import Subject
@@ -19,7 +19,31 @@ BATCH_SIZES = 1, 8
 MIN_PASSES, MIN_SECONDS = 3, 6.0  # for each batch size, after one pass to warm up
 
 
-def measure(load: Callable[[Backend], Subject], threads: int | None, least_s: float) -> dict[str, Any]:
+@dataclass(frozen=True)
+class BatchTimes:
+    p50_ms: float
+    p95_ms: float
+    requests_per_s: float
+    latencies_ms: list[float]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    device: str
+    kernels: list[str]
+    shortcuts: dict[str, str]
+    load_s: float
+    memory: dict[str, int]  # in bytes; which peaks are known depends on the backend
+    batches: dict[str, BatchTimes]  # by batch size
+
+    def to_json(self) -> dict[str, object]:
+        return {key: value for key, value in asdict(self).items() if key != "memory"} | self.memory
+
+
+def measure(
+    load: Callable[[Backend], Subject], threads: int | None, least_s: float
+) -> tuple[Measurement, list[list[float]]]:
+    """Returns the figures, and the subject's outputs for its inputs."""
     machine.claim(threads)
     backend = default_backend()
     before, started = _resident(backend), time.perf_counter()
@@ -27,23 +51,21 @@ def measure(load: Callable[[Backend], Subject], threads: int | None, least_s: fl
     load_s = time.perf_counter() - started
     outputs = [row.tolist() for item in subject.inputs for row in subject.run([item])]
     layers = [layer for block in blocks(subject.decoder).values() for layer in linears(block).values()]
-    result = {
-        "device": backend.describe(),
-        "kernels": sorted({kernel for layer in layers for kernel in kernels_in(layer)}),
-        "shortcuts": backend.shortcuts.report,
-        "load_s": load_s,
+    device, kernels = backend.describe(), sorted({kernel for layer in layers for kernel in kernels_in(layer)})
+    memory = {
         "resident_bytes": _resident(backend) - before,
         "weight_bytes": _bytes([subject.decoder]),
         "linear_bytes": _bytes(layers),
-        "outputs": outputs,
     }
     gc.freeze()  # as a replica does
     batches = {str(size): _time(subject, size, least_s) for size in BATCH_SIZES}
     gc.unfreeze()  # or Triton reports leaks as the process ends
-    return result | {"batches": batches} | backend.peak_memory()
+    return Measurement(
+        device, kernels, backend.shortcuts.report, load_s, memory | backend.peak_memory(), batches
+    ), outputs
 
 
-def _time(subject: Subject, size: int, least_s: float) -> dict[str, Any]:
+def _time(subject: Subject, size: int, least_s: float) -> BatchTimes:
     batches = [subject.inputs[start : start + size] for start in range(0, len(subject.inputs), size)]
     for batch in batches:
         subject.run(batch)
@@ -53,12 +75,12 @@ def _time(subject: Subject, size: int, least_s: float) -> dict[str, Any]:
             started = time.perf_counter()
             subject.run(batch)
             seconds.append(time.perf_counter() - started)
-    return {
-        "p50_ms": 1000 * float(np.percentile(seconds, 50)),
-        "p95_ms": 1000 * float(np.percentile(seconds, 95)),
-        "requests_per_s": size * len(seconds) / sum(seconds),
-        "latencies_ms": [1000 * value for value in seconds],
-    }
+    return BatchTimes(
+        p50_ms=1000 * float(np.percentile(seconds, 50)),
+        p95_ms=1000 * float(np.percentile(seconds, 95)),
+        requests_per_s=size * len(seconds) / sum(seconds),
+        latencies_ms=[1000 * value for value in seconds],
+    )
 
 
 def _resident(backend: Backend) -> int:

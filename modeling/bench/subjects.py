@@ -3,20 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from conf.schema import EngineSettings
 from modeling.backends.base import Backend
-from modeling.kinds import load_model
-from modeling.network import empty_model, place
-from modeling.samples import read_samples
-from modeling.source import stored_source
-from modeling.tree.backbone import Backbone
+from modeling.folder.source import stored_source
+from modeling.kinds.lookup import load_model
+from modeling.kinds.samples import read_samples
+from modeling.network.backbone import Backbone
+from modeling.network.loading import empty_model, place
 from quant.layers import StoredFP4, blocks, linears, matrix
 from quant.nvfp4 import round_to_nearest
 from quant.quantize import dense_layers
@@ -27,11 +28,14 @@ REFERENCE_LENGTHS = 176, 201, 411, 195, 167, 157, 229, 311, 551, 241, 196, 213, 
 LABELS = 4
 
 
+Input = TypeVar("Input")
+
+
 @dataclass(frozen=True)
-class Subject:
+class Subject(Generic[Input]):
     decoder: nn.Module
-    inputs: list[Any]
-    run: Callable[[Sequence[Any]], list[Tensor]]  # from inputs to outputs on the CPU
+    inputs: list[Input]
+    run: Callable[[Sequence[Input]], list[Tensor]]  # from inputs to outputs on the CPU
 
 
 def from_folder(folder: Path, engine: EngineSettings, backend: Backend) -> Subject:
@@ -41,12 +45,16 @@ def from_folder(folder: Path, engine: EngineSettings, backend: Backend) -> Subje
     model = load_model(source, source.manifest.kind, replace(engine, prefix_cache_mb=0), backend)
     bodies = read_samples(folder, source.manifest.kind).validation
     inputs = [bodies[index % len(bodies)] for index in range(min(INPUTS, max(8, len(bodies) // 8 * 8)))]
-    return Subject(model.stock, inputs, lambda batch: model.outputs([*map(model.encode, batch)]))
+    return Subject(model.hf_model, inputs, lambda batch: model.outputs([*map(model.encode, batch)]))
 
 
 @torch.no_grad()
-def random_model(config: Any, fp4: bool, backend: Backend, dtype: torch.dtype = torch.bfloat16) -> Any:
-    """Each call draws the same decoder, a block at a time, so an FP4 model never needs a dense one's room.
+def random_model(
+    config: PreTrainedConfig, fp4: bool, backend: Backend, dtype: torch.dtype = torch.bfloat16
+) -> PreTrainedModel:
+    """Returns a model of random weights.
+
+    Each call draws the same decoder, a block at a time, so an FP4 model never needs a dense one's room.
 
     The output layer stays empty until `draw` is called on the model.
     """
@@ -87,5 +95,6 @@ def draw(root: nn.Module, backend: Backend, dtype: torch.dtype) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.is_meta:
                 values = torch.empty_like(parameter, device=backend.device, dtype=dtype).normal_(0, 0.02)
-                is_gain = parameter.dim() == 1 and name == "weight"
-                setattr(module, name, nn.Parameter(values.add_(is_gain), requires_grad=False))
+                if parameter.dim() == 1 and name == "weight":  # the gain of a norm
+                    values += 1
+                setattr(module, name, nn.Parameter(values, requires_grad=False))

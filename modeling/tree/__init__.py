@@ -1,1 +1,1 @@
-"""The prefix tree: how token paths are packed, cached and run through a decoder."""
+"""The prefix tree: how token paths are packed, cached and attended to."""

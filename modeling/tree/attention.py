@@ -1,8 +1,8 @@
 """Attention over a prefix tree, as an attention function of transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from modeling.tree.batch import Batch
+from modeling.tree.recurrent import Leaves
 
 IMPLEMENTATION = "seatrial_tree"
 MIN_TILE, MAX_TILE = 64, 1024
@@ -18,10 +19,11 @@ MIN_TILE, MAX_TILE = 64, 1024
 
 class Attend(Protocol):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """q [fresh tokens, heads, dim]; k and v [slots, kv heads, dim]. Returns the shape of q."""
+        """Attends from q [fresh tokens, heads, dim] to k and v [slots, kv heads, dim], and returns the shape of q."""
 
 
 Attention = Callable[[Batch], Attend]
+Store = Callable[[Hashable, Tensor], Tensor]  # takes a name and the fresh values, and returns those of all slots
 
 
 @dataclass(frozen=True)
@@ -72,23 +74,18 @@ class TiledAttention:
 
 @dataclass(frozen=True)
 class TreePass:
-    """What the layers need for one forward pass. It reaches them as the keyword argument `tree`."""
+    """Holds what the layers need for one forward pass. It reaches them as the keyword argument `tree`."""
 
     attend: Attend
-    store: Any = None  # (name, fresh values) -> the values of all slots; None without a cache
-    leaves: Any = None  # for recurrent layers
+    store: Store | None = None  # None without a cache
+    leaves: Leaves | None = None  # for recurrent layers
     loop: int = 0  # a looped model has keys and values for each time through its layers
 
     def attention(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """From the fresh tokens' own keys and values."""
+        """Stores the fresh tokens' keys and values, and attends over all of them."""
         if self.store:
             k, v = self.store((self.loop, id(layer), "k"), k), self.store((self.loop, id(layer), "v"), v)
         return self.attend(q, k, v, scale, window)
-
-
-def window_of(attention: Any) -> int | None:
-    """Returns the sliding window of a layer's attention module."""
-    return getattr(attention.config if attention.config.model_type == "mistral" else attention, "sliding_window", None)
 
 
 def _tree_attention(
@@ -101,7 +98,7 @@ def _tree_attention(
     tree: TreePass,
     scaling: float,
     sliding_window: int | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     return tree.attention(module, q, k, v, scaling, sliding_window)[None], None

@@ -11,7 +11,7 @@ UNUSED = -1  # the slot of a place that no token has taken yet
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Places in depth-first order: place j is an ancestor of place i, or i itself, if j <= i < ends[j]."""
+    """Holds places in depth-first order: place j is an ancestor of place i, or i itself, if j <= i < ends[j]."""
 
     slots: np.ndarray  # [places], the row of the keys and values that holds each token
     positions: np.ndarray  # [places]
@@ -36,7 +36,7 @@ class Batch:
 
     @classmethod
     def of(cls, tree: Tree, fresh: np.ndarray | None = None, slots: np.ndarray | None = None) -> "Batch":
-        """By default every token is computed, and its slot is its place in the tree."""
+        """Returns a batch of the tree. By default every token is computed, and its slot is its place in the tree."""
         everything = np.arange(len(tree))
         fresh = everything if fresh is None else fresh
         layout = Layout(everything if slots is None else slots, tree.positions, tree.ends)
@@ -51,7 +51,7 @@ class Batch:
 
     @property
     def targets(self) -> np.ndarray:
-        """The slots that the fresh tokens' keys and values go to."""
+        """Returns the slots that the fresh tokens' keys and values go to."""
         return self.layout.slots[self.fresh]
 
     def padded(self, size: int) -> "Batch":

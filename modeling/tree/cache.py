@@ -15,7 +15,7 @@ ROOT = -1
 
 @dataclass(frozen=True, eq=False)
 class Cursor:
-    """A running reply's place in the cache. Until it is released, no token of its path is evicted."""
+    """Marks a running reply's place in the cache. Until it is released, no token of its path is evicted."""
 
     prompt: np.ndarray  # slots; the samples of one request hold the same array
     reply: array  # slots
@@ -26,7 +26,7 @@ class Cursor:
 
 
 class PrefixCache:
-    """A trie of tokens, each in a slot. Only leaves are evicted, the least recently used first."""
+    """Keeps a trie of tokens, each in a slot. Only leaves are evicted, the least recently used first."""
 
     def __init__(self, size_bytes: int, token_bytes: int) -> None:
         self.capacity = size_bytes // token_bytes

@@ -1,12 +1,14 @@
 """A transformers decoder as the prefix tree sees it: its sizes, and one pass through its own layers."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from modeling.families.table import loop_count
 from modeling.tree.attention import Heads, TreePass
 from modeling.tree.batch import Batch
 from modeling.tree.packing import Path
@@ -14,13 +16,16 @@ from modeling.tree.packing import Path
 
 @dataclass(eq=False)
 class Decoder:
-    module: Any
+    module: PreTrainedModel
     device: torch.device
     tokens_computed: int = 0  # ever, padding left out
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of its activations. Matrices may be stored in a narrower one, but the gains of norms are not."""
+        """Returns the type of its activations.
+
+        Matrices may be stored in a narrower one, but the gains of norms are not.
+        """
         gains = [parameter for parameter in self.module.parameters() if parameter.dim() == 1]
         return gains[-1].dtype if gains else torch.float32
 
@@ -38,20 +43,20 @@ class Decoder:
         return last_states(self.module(tokens, position_ids=positions, use_cache=False, tree=tree_pass), loops)
 
 
-def _head_sizes(config: Any) -> tuple[int, int, int]:
+def _head_sizes(config: PreTrainedConfig) -> tuple[int, int, int]:
     heads = config.num_attention_heads
     dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return heads, getattr(config, "num_key_value_heads", None) or heads, dim
 
 
-def cached_values(config: Any) -> int:
+def cached_values(config: PreTrainedConfig) -> int:
     """Returns how many numbers a cache holds for one token."""
     _, kv_heads, dim = _head_sizes(config)
-    layers = config.num_hidden_layers * getattr(config, "total_ut_steps", 1)
+    layers = config.num_hidden_layers * loop_count(config)
     return 2 * layers * kv_heads * dim + config.hidden_size
 
 
-def last_states(output: Any, loops: bool) -> Tensor:
+def last_states(output: BaseModelOutputWithPast, loops: bool) -> Tensor:
     """Returns [tokens, hidden], or with `loops` [tokens, loops, hidden]."""
     if not loops:
         return output.last_hidden_state.flatten(0, 1)

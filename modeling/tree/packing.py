@@ -12,7 +12,7 @@ Path = tuple[int, ...]  # token ids from the root
 
 @dataclass(frozen=True)
 class Tree:
-    """Tokens in depth-first order: token j is an ancestor of token i, or i itself, if j <= i < ends[j]."""
+    """Holds tokens in depth-first order: token j is an ancestor of token i, or i itself, if j <= i < ends[j]."""
 
     tokens: np.ndarray  # [size]
     positions: np.ndarray  # [size], the depth of each token
@@ -24,21 +24,21 @@ class Tree:
         return len(self.tokens)
 
     def leaves(self) -> list[np.ndarray]:
-        """The rows of the paths that no other path continues."""
+        """Returns the rows of the paths that no other path continues."""
         return [self.rows[owner] for owner in self.owners[self.ends == np.arange(len(self)) + 1]]
 
 
-def pack(paths: Sequence[Path], apart: bool = False) -> Tree:
-    """In sorted order, a path shares with the one before it all that it shares with any earlier one.
+def pack(paths: Sequence[Path], unshared: bool = False) -> Tree:
+    """Packs the paths. In sorted order, each shares with the one before it all that it shares with any earlier one.
 
-    Paths that are kept `apart` share nothing.
+    Paths that are kept `unshared` share nothing.
     """
     tokens, positions, ends, owners = np.empty((4, sum(map(len, paths))), dtype=np.int64)
     rows = [np.empty(0, dtype=np.int64)] * len(paths)
     previous, size = np.empty(0, dtype=np.int64), 0
     for index in sorted(range(len(paths)), key=paths.__getitem__):
         path = np.array(paths[index], dtype=np.int64)
-        overlap = 0 if apart else min(len(path), len(previous))
+        overlap = 0 if unshared else min(len(path), len(previous))
         differences = np.flatnonzero(path[:overlap] != tokens[previous[:overlap]])
         shared = differences[0] if len(differences) else overlap
         ends[previous[shared:]] = size
@@ -51,7 +51,7 @@ def pack(paths: Sequence[Path], apart: bool = False) -> Tree:
 
 
 def tree_size(paths: Sequence[Path]) -> int:
-    """len(pack(paths)), without building the tree."""
+    """Returns len(pack(paths)), without building the tree."""
     ordered = sorted(paths)
     shared = (len(os.path.commonprefix(pair)) for pair in itertools.pairwise(ordered))  # noqa: RUF071
     return sum(map(len, ordered)) - sum(shared)

@@ -1,7 +1,7 @@
 """Recurrent layers ignore masks, so inside them the paths of a tree run apart. All else stays shared."""
 
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from modeling.tree.packing import Tree
 
+if TYPE_CHECKING:
+    from modeling.tree.attention import TreePass
+
 
 class Leaves:
-    """The root-to-leaf paths of a tree as padded batches, each of paths within a factor two in length."""
+    """Holds the root-to-leaf paths of a tree as padded batches, each of paths within a factor two in length."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         buckets = defaultdict(list)
@@ -35,7 +38,8 @@ def run_paths_apart(decoder: nn.Module) -> bool:
     return bool(layers)
 
 
-def _over_leaves(layer: nn.Module, hidden_states: Tensor, *, tree: Any, **_: Any) -> Tensor:
-    leaves: Leaves = tree.leaves
+def _over_leaves(layer: nn.Module, hidden_states: Tensor, *, tree: "TreePass", **_: object) -> Tensor:
+    leaves = tree.leaves
+    assert leaves
     outputs = [type(layer).forward(layer, hidden_states[0, batch]).flatten(0, 1) for batch in leaves.batches]
     return torch.cat(outputs)[leaves.first][None]

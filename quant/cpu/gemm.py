@@ -15,7 +15,6 @@ exact in BF16, and the global scale is applied to the FP32 sum, so the weights l
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 
@@ -27,11 +26,13 @@ FUSED_ROWS = 3  # decoding needs registers too: above this, sums would spill
 CHUNK_BLOCKS = 96  # an expanded panel of this many blocks (384 KiB at most) stays in the L2 cache
 HALF = ir.VectorType(I32, LANES // 2)  # an AVX2 register
 
-Operands = Callable[[Any, Any], list[Callable[[], Any]]]  # (strip in the panel, block) -> a vector a step
+Operands = Callable[
+    [ir.Value, ir.Value], list[Callable[[], ir.Value]]
+]  # (strip in the panel, block) -> a vector a step
 
 
 def panel_strips(isa: Isa) -> int:
-    """As many strips as leave room for the sums of a tile in the vector registers."""
+    """Returns as many strips as leave room for the sums of a tile in the vector registers."""
     return 4 if isa.startswith("avx512") else 1
 
 
@@ -63,11 +64,11 @@ class _Gemm(Builder):
             start, stop = (self.mul(self.sub(end, self.mul(p, tiles)), I64(TILE_ROWS)) for end in (first, last))
             self.panel(self.mul(p, I64(self.width)), self.greatest(start, I64(0)), self.least(stop, self.rows))
 
-    def panel(self, strip: Any, first_row: Any, last_row: Any) -> None:
+    def panel(self, strip: ir.Value, first_row: ir.Value, last_row: ir.Value) -> None:
         with self.loop(I64(0), self.blocks, CHUNK_BLOCKS) as start:
             chunk = start, self.least(self.add(start, I64(CHUNK_BLOCKS)), self.blocks)
 
-            def stored(offset: int, block: Any) -> list[Callable[[], Any]]:
+            def stored(offset: int, block: ir.Value) -> list[Callable[[], ir.Value]]:
                 decode = self.decode_fp4 if self.fp4 else self.decode_bf16
                 place = self.index(self.add(strip, I64(offset)), self.blocks, block)
                 if self.fp4:  # a strip is too short for the hardware to find, so ask for the next panel's
@@ -76,10 +77,10 @@ class _Gemm(Builder):
                     self.prefetch(self.at(self.pointer("scales"), ahead, BYTES), 16)
                 return decode(place)
 
-            def slot(offset: int, block: Any, step: int) -> Any:
+            def slot(offset: int, block: ir.Value, step: int) -> ir.Value:
                 return self.index(self.index(self.sub(block, start), self.steps, step), self.width, offset)
 
-            def cached(offset: int, block: Any) -> list[Callable[[], Any]]:
+            def cached(offset: int, block: ir.Value) -> list[Callable[[], ir.Value]]:
                 slots = [slot(offset, block, step) for step in range(self.steps)]
                 return [functools.partial(self.read, self.cache, at, FLOATS) for at in slots]
 
@@ -96,14 +97,16 @@ class _Gemm(Builder):
                                     self.write(operand(), self.cache, slot(offset, block, step))
                         self.tiles(cached, strip, chunk, first_row, last_row, TILE_ROWS)
 
-    def tiles(self, operands: Operands, strip: Any, chunk: Any, first: Any, last: Any, most: int) -> None:
+    def tiles(
+        self, operands: Operands, strip: ir.Value, chunk: ir.Value, first: ir.Value, last: ir.Value, most: int
+    ) -> None:
         with self.loop(first, last, most) as row:
             height = self.least(self.sub(last, row), I64(most))
             for rows in range(1, most + 1):
                 with self.if_then(self.icmp_signed("==", height, I64(rows))):
                     self.tile(operands, strip, chunk, [self.add(row, I64(i)) for i in range(rows)])
 
-    def tile(self, operands: Operands, strip: Any, chunk: Any, rows: list[Any]) -> None:
+    def tile(self, operands: Operands, strip: ir.Value, chunk: ir.Value, rows: list[ir.Value]) -> None:
         sums = [[self.variable(FLOATS(0.0)) for _ in range(self.width)] for _ in rows]
         with self.loop(*chunk) as block:
             strips = [operands(offset, block) for offset in range(self.width)]
@@ -124,14 +127,14 @@ class _Gemm(Builder):
                 total = self.load(row_sums[offset], typ=FLOATS)
                 self.write(self.fma(total, scale, self.read(before, I64(0), FLOATS)), out, I64(0))
 
-    def multiply_add(self, x: Any, weight: Any, total: Any) -> Any:
+    def multiply_add(self, x: ir.Value, weight: ir.Value, total: ir.Value) -> ir.Value:
         if not self.pairs:
             return self.fma(x, weight, total)
         x, weight = (self.bitcast(v, ir.VectorType(_Bf16(), 2 * LANES)) for v in (x, weight))
         return self.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, x, weight)
 
-    def decode_bf16(self, block: Any) -> list[Callable[[], Any]]:
-        def operand(step: int) -> Any:
+    def decode_bf16(self, block: ir.Value) -> list[Callable[[], ir.Value]]:
+        def operand(step: int) -> ir.Value:
             at = self.index(block, BLOCK // 2, step if self.pairs else step // 2)
             word = self.read(self.pointer("words"), at, INTS)
             if not self.pairs:
@@ -140,23 +143,26 @@ class _Gemm(Builder):
 
         return [functools.partial(operand, step) for step in range(self.steps)]
 
-    def decode_fp4(self, block: Any) -> list[Callable[[], Any]]:
+    def decode_fp4(self, block: ir.Value) -> list[Callable[[], ir.Value]]:
         if self.isa == "avx2":
             return self.decode_fp4_by_bytes(block)
         scale = self.e4m3(self.zext(self.read(self.pointer("scales"), block, BYTES), INTS))
 
-        def weight(column: int) -> Any:
+        def weight(column: int) -> ir.Value:
             word = self.read(self.pointer("words"), self.index(block, 2, column // 8), INTS)
             return self.fmul(self.e2m1(self.lshr(word, INTS(column % 8 * 4))), scale)
 
-        def pair(step: int) -> Any:
+        def pair(step: int) -> ir.Value:
             even, odd = (self.bitcast(weight(2 * step + i), INTS) for i in (0, 1))
             return self.bitcast(self.or_(self.lshr(even, INTS(16)), odd), FLOATS)  # low halves are zero
 
         return [functools.partial(pair if self.pairs else weight, step) for step in range(self.steps)]
 
-    def decode_fp4_by_bytes(self, block: Any) -> list[Callable[[], Any]]:
-        """AVX2 has no table of sixteen floats, but one of sixteen bytes, which looks up four columns at once."""
+    def decode_fp4_by_bytes(self, block: ir.Value) -> list[Callable[[], ir.Value]]:
+        """Decodes a block.
+
+        AVX2 has no table of sixteen floats, but one of sixteen bytes, which looks up four columns at once.
+        """
         shorts, half_bytes = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(I8, 32)
         # Moved into an FP16, the bits of an E4M3 mean its value / 2**8.
         bits = self.and_(
@@ -165,33 +171,33 @@ class _Gemm(Builder):
         scale = self.fpext(self.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
         scale = self.fmul(scale, FLOATS(2.0 ** (8 - 1 - 24)))  # the table is doubled, and its byte goes to the top
 
-        def shuffle(table: Any, indices: Any) -> Any:
+        def shuffle(table: ir.Value, indices: ir.Value) -> ir.Value:
             return self.intrinsic("llvm.x86.avx2.pshuf.b", half_bytes, table, indices)
 
         @functools.cache
-        def doubled(word: int, nibble: int) -> list[Any]:
+        def doubled(word: int, nibble: int) -> list[ir.Value]:
             codes = self.read(self.pointer("words"), self.index(block, 2, word), INTS)
             codes = self.and_(self.lshr(codes, INTS(4 * nibble)), INTS(0x0F0F0F0F))
             halves = (self.shuffle_vector(codes, codes, HALF(list(range(i, i + 8)))) for i in (0, 8))
             table = half_bytes([int(2 * value) for value in VALUES] * 2)
             return [shuffle(table, self.bitcast(half, half_bytes)) for half in halves]
 
-        def weight(column: int) -> Any:
+        def weight(column: int) -> ir.Value:
             to_top = half_bytes([at % 16 - 3 + column % 8 // 2 if at % 4 == 3 else -1 for at in range(32)])
             low, high = (self.bitcast(shuffle(half, to_top), HALF) for half in doubled(column // 8, column % 2))
             return self.fmul(self.sitofp(self.shuffle_vector(low, high, INTS(list(range(LANES)))), FLOATS), scale)
 
         return [functools.partial(weight, step) for step in range(self.steps)]
 
-    def e4m3(self, byte: Any) -> Any:
+    def e4m3(self, byte: ir.Value) -> ir.Value:
         size = self.and_(byte, INTS(0x7F))
         normal = self.add(self.shl(size, INTS(20)), INTS(120 << 23))
         subnormal = self.bitcast(self.fmul(self.sitofp(size, FLOATS), FLOATS(2.0**-9)), INTS)
         bits = self.select(self.icmp_signed("<", size, INTS(8)), subnormal, normal)
         return self.bitcast(self.or_(bits, self.shl(self.and_(byte, INTS(0x80)), INTS(24))), FLOATS)
 
-    def e2m1(self, codes: Any) -> Any:
-        """The value of the lowest four bits of each lane."""
+    def e2m1(self, codes: ir.Value) -> ir.Value:
+        """Returns the value of the lowest four bits of each lane."""
         if self.isa.startswith("avx512"):
             return self.intrinsic("llvm.x86.avx512.permvar.sf.512", FLOATS, FLOATS(list(VALUES)), codes)
         size = self.and_(codes, INTS(7))

@@ -33,7 +33,10 @@ _FEATURES: dict[Isa, tuple[str, ...]] = {
 
 @functools.cache
 def supported_isas() -> tuple[Isa, ...]:
-    """The instruction sets that this processor runs, best first. `ATEN_CPU_CAPABILITY` caps ours as it does torch's."""
+    """Returns the instruction sets that this processor runs, best first.
+
+    `ATEN_CPU_CAPABILITY` caps ours as it does torch's.
+    """
     host, isas = binding.get_host_cpu_features(), list(_FEATURES)
     caps: dict[str | None, Isa] = {"avx2": "avx2", "default": "portable"}
     best = caps.get(os.environ.get("ATEN_CPU_CAPABILITY"), isas[0])
@@ -63,64 +66,64 @@ class Builder(ir.IRBuilder):
         self.ret_void()
         return self.module
 
-    def pointer(self, name: str) -> Any:
+    def pointer(self, name: str) -> ir.Value:
         return self.inttoptr(self.arguments[name], POINTER)
 
-    def at(self, base: Any, index: Any, kind: Any) -> Any:
+    def at(self, base: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
         return self.gep(base, [index], source_etype=kind)
 
-    def read(self, base: Any, index: Any, kind: Any) -> Any:
+    def read(self, base: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
         return self.load(self.at(base, index, kind), typ=kind, align=1)
 
-    def write(self, value: Any, base: Any, index: Any) -> None:
+    def write(self, value: ir.Value, base: ir.Value, index: ir.Value) -> None:
         self.store(value, self.at(base, index, value.type), align=1)
 
-    def index(self, major: Any, stride: Any, minor: Any) -> Any:
-        """major * stride + minor, where each may be a Python integer."""
+    def index(self, major: ir.Value, stride: ir.Value, minor: ir.Value) -> ir.Value:
+        """Returns major * stride + minor, where each may be a Python integer."""
         major, stride, minor = (I64(v) if isinstance(v, int) else v for v in (major, stride, minor))
         return self.add(self.mul(major, stride), minor)
 
-    def least(self, a: Any, b: Any) -> Any:
+    def least(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.select(self.icmp_signed("<", a, b), a, b)
 
-    def greatest(self, a: Any, b: Any) -> Any:
+    def greatest(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.select(self.icmp_signed(">", a, b), a, b)
 
-    def splat(self, scalar: Any) -> Any:
+    def splat(self, scalar: ir.Value) -> ir.Value:
         empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
         return self.shuffle_vector(self.insert_element(empty, scalar, I32(0)), empty, INTS(0))
 
-    def intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
+    def intrinsic(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
 
-    def fma(self, a: Any, b: Any, c: Any) -> Any:
+    def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         return self.intrinsic("llvm.fmuladd.v16f32", FLOATS, a, b, c)
 
-    def prefetch(self, address: Any, size: int) -> None:
+    def prefetch(self, address: ir.Value, size: int) -> None:
         """Asks for `size` bytes to be in the L2 cache soon. No address is too wrong for that."""
         for line in range(0, size, 64):
             self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.at(address, I64(line), I8), I32(0), I32(2), I32(1))
 
-    def stack(self, kind: Any, count: int = 1) -> Any:
-        """Room for `count` values on the stack. LLVM keeps single ones in registers."""
+    def stack(self, kind: ir.Type, count: int = 1) -> ir.Value:
+        """Allocates room for `count` values on the stack. LLVM keeps single ones in registers."""
         with self.goto_block(self.function.entry_basic_block):
             room = self.alloca(kind, count if count > 1 else None)
             room.align = 64
             room.type = POINTER
         return room
 
-    def variable(self, value: Any) -> Any:
+    def variable(self, value: ir.Value) -> ir.Value:
         room = self.stack(value.type)
         self.store(value, room)
         return room
 
-    def real(self, name: str) -> Any:
-        """An argument that was passed as `float_bits`."""
+    def real(self, name: str) -> ir.Value:
+        """Returns an argument that was passed as `float_bits`."""
         return self.bitcast(self.trunc(self.arguments[name], I32), F32)
 
-    def exp(self, x: Any) -> Any:
-        """2**n times a Taylor series of what remains. Zero below -80, so that nothing becomes subnormal."""
+    def exp(self, x: ir.Value) -> ir.Value:
+        """Returns exp(x), as 2**n times a Taylor series. It is zero below -80, so that nothing becomes subnormal."""
         shifter = FLOATS(1.5 * 2**23)  # adding it rounds to an integer, which lands in the lowest bits
         shifted = self.fma(x, FLOATS(math.log2(math.e)), shifter)
         n = self.fsub(shifted, shifter)
@@ -133,7 +136,7 @@ class Builder(ir.IRBuilder):
         return self.select(self.fcmp_ordered("<", x, FLOATS(-80.0)), FLOATS(0.0), result)
 
     @contextmanager
-    def repeat(self, condition: Callable[[], Any]) -> Iterator[None]:
+    def repeat(self, condition: Callable[[], ir.Value]) -> Iterator[None]:
         test, body, done = (self.append_basic_block() for _ in range(3))
         self.branch(test)
         self.position_at_end(test)
@@ -144,7 +147,7 @@ class Builder(ir.IRBuilder):
         self.position_at_end(done)
 
     @contextmanager
-    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
+    def loop(self, start: ir.Value, stop: ir.Value, step: ir.Value = 1) -> Iterator[ir.Value]:
         counter = self.variable(start)
         with self.repeat(lambda: self.icmp_signed("<", self.load(counter, typ=I64), stop)):
             yield (value := self.load(counter, typ=I64))
@@ -152,7 +155,7 @@ class Builder(ir.IRBuilder):
 
 
 class Kernel:
-    """Machine code for what a `Builder` wrote."""
+    """Holds machine code for what a `Builder` wrote."""
 
     def __init__(self, builder: Builder, isa: Isa) -> None:
         binding.initialize_native_target()
@@ -175,7 +178,7 @@ class Kernel:
         launcher()(self.address, self._slots(0, threads, *arguments), threads, 0)
 
     def alone(self, *arguments: int) -> None:
-        """On the calling thread, from which it may launch others."""
+        """Runs the kernel on the calling thread, from which it may launch others."""
         self._part(self._slots(0, 1, *arguments))
 
 
@@ -187,7 +190,10 @@ def on_each_thread(work: Callable[[], None]) -> None:
 
 @functools.cache
 def launcher() -> Any:
-    """A C function of a part, its slots, the threads and unused flags."""
+    """Returns the C function that runs a kernel on several threads.
+
+    It takes the kernel, its slots, the threads and flags.
+    """
     # A pool of our own would fight torch's OpenMP threads, which spin between operations.
     if openmp := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
         return ctypes.cast(openmp, _LAUNCHER)

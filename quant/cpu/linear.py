@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from quant.cpu.gemm import gemm, panel_strips
 from quant.cpu.jit import LANES, Isa, supported_isas
 from quant.linear import PackedLinear
 from quant.nvfp4 import BLOCK, FP4Weight
+
+Value = TypeVar("Value")  # an integer, or a `Program`'s placeholder for one
 
 
 class CpuLinear(PackedLinear):
@@ -42,8 +44,8 @@ class CpuLinear(PackedLinear):
     def _from_strips(self, strips: Tensor) -> Tensor:
         return strips.transpose(1, 2).reshape(self.padded_rows, -1)[: self.out_features].contiguous()
 
-    def arguments(self, x: Any, out: Any, rows: Any) -> list[Any]:
-        """Of `gemm`, given the addresses of `x` and `out`."""
+    def arguments(self, x: Value, out: Value, rows: Value) -> list[Value | int]:
+        """Returns the arguments of `gemm`, given the addresses of `x` and `out`."""
         weights = [tensor.data_ptr() for tensor in (self.words, self.scales, self.row_scale, self.offsets)]
         return [x, *weights, out, rows, self.padded_rows // LANES, self.in_features // BLOCK]
 
@@ -58,7 +60,7 @@ class CpuLinear(PackedLinear):
 
 
 class CpuFP4Linear(CpuLinear):
-    """The rows of `weights`, one after another, as one layer."""
+    """Holds the rows of `weights`, one after another, as one layer."""
 
     def __init__(
         self, weights: Sequence[FP4Weight], bias: Tensor | None, bf16_inputs: bool, isa: Isa | None = None
@@ -86,7 +88,7 @@ class CpuBF16Linear(CpuLinear):
 
     @functools.cached_property
     def _transposed(self) -> "CpuBF16Linear":
-        """Made at the first backward pass. Both copies together are the size of one in FP32."""
+        """It is made at the first backward pass. Both copies together are the size of one in FP32."""
         weight = self._from_strips(self.words).view(torch.bfloat16).T
         padded = torch.nn.functional.pad(weight, (0, -self.out_features % BLOCK))
         return CpuBF16Linear(padded, None, self.bf16_inputs, self.isa)

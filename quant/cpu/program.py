@@ -14,24 +14,27 @@ SLOTS = 24  # of a call: its function, then what `Builder` reads
 
 
 @dataclass(frozen=True)
-class Given:
-    """A value that each run gives, such as an address or a number of rows, plus a fixed offset."""
+class Placeholder:
+    """Stands for a value that each run gives, such as an address or a number of rows, plus a fixed offset."""
 
     name: str
     offset: int = 0
 
-    def __add__(self, offset: int) -> "Given":
-        return Given(self.name, self.offset + offset)
+    def __add__(self, offset: int) -> "Placeholder":
+        return Placeholder(self.name, self.offset + offset)
 
 
-Argument = int | Given
+Argument = int | Placeholder
 Call = tuple[Kernel, Argument, Sequence[Argument]]  # with its threads and its arguments
 
 
 class Program:
     def __init__(self, calls: Sequence[Call]) -> None:
         rows: list[list[Argument]] = [[kernel.address, 0, threads, *arguments] for kernel, threads, arguments in calls]
-        table = [[x if isinstance(x, Given) else Given("", x) for x in row + [0] * (SLOTS - len(row))] for row in rows]
+        table = [
+            [x if isinstance(x, Placeholder) else Placeholder("", x) for x in row + [0] * (SLOTS - len(row))]
+            for row in rows
+        ]
         self._names = sorted({value.name for row in table for value in row})
         self._fixed = np.array([[value.offset for value in row] for row in table], dtype=np.int64)
         self._given = np.array([[self._names.index(value.name) for value in row] for row in table])

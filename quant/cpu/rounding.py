@@ -2,9 +2,9 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
+from llvmlite import ir
 from torch import Tensor
 
 from quant.cpu.jit import F32, FLOATS, I64, INTS, LANES, Builder, Kernel, supported_isas
@@ -12,7 +12,7 @@ from quant.nvfp4 import BLOCK, MAX_VALUE
 
 
 class _RoundBlock(Builder):
-    """Each lane is a row of the matrix."""
+    """Builds the kernel that rounds one block. Each lane is a row of the matrix."""
 
     def __init__(self) -> None:
         super().__init__(["block", "candidates", "hessian", "spread", "values", "scale", "strips", "count"])
@@ -41,17 +41,17 @@ class _RoundBlock(Builder):
                     moved = self.fmul(self.entry("spread", column, later), error)
                     self.put("block", later, self.fsub(self.get("block", later), moved))
 
-    def get(self, name: str, row: Any) -> Any:
+    def get(self, name: str, row: ir.Value) -> ir.Value:
         return self.read(self.pointer(name), self.index(row, self.arguments["strips"], self.strip), FLOATS)
 
-    def put(self, name: str, row: Any, value: Any) -> None:
+    def put(self, name: str, row: ir.Value, value: ir.Value) -> None:
         self.write(value, self.pointer(name), self.index(row, self.arguments["strips"], self.strip))
 
-    def entry(self, name: str, row: Any, column: Any) -> Any:
+    def entry(self, name: str, row: ir.Value, column: ir.Value) -> ir.Value:
         return self.splat(self.read(self.pointer(name), self.index(row, BLOCK, column), F32))
 
-    def round(self, weight: Any, scale: Any) -> tuple[Any, Any]:
-        """As `nvfp4.round_values` does it. Returns the value, and what it leaves of the weight."""
+    def round(self, weight: ir.Value, scale: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Rounds as `nvfp4.round_values` does. Returns the value, and what it leaves of the weight."""
         x = self.fdiv(weight, scale)
         for order, bound in ((">", FLOATS(MAX_VALUE)), ("<", FLOATS(-MAX_VALUE))):
             x = self.select(self.fcmp_ordered(order, x, bound), bound, x)
@@ -67,7 +67,7 @@ def _kernel() -> Kernel:
 
 
 def round_block(block: Tensor, candidates: Tensor, hessian: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
-    """For a contiguous FP32 `block` whose N is a multiple of 16."""
+    """Does what `quant.rounding.round_block` does, for a contiguous FP32 `block` whose N is a multiple of 16."""
     values, scale = torch.empty_like(block), torch.empty_like(block[0])
     tensors = block, candidates.contiguous(), hessian.contiguous(), spread.contiguous(), values, scale
     _kernel()(*(tensor.data_ptr() for tensor in tensors), len(scale) // LANES, len(candidates))

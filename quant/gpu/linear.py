@@ -19,7 +19,7 @@ EXPAND_ROWS = 32
 
 @dataclass(frozen=True)
 class Tile:
-    """How the fused matmul is launched."""
+    """Says how the fused matmul is launched."""
 
     rows: int
     outputs: int
@@ -28,7 +28,7 @@ class Tile:
 
 
 class _FP4Linear(PackedLinear):
-    """The rows of `weights`, one after another, as one layer."""
+    """Holds the rows of `weights`, one after another, as one layer."""
 
     offsets: Tensor | None
 
@@ -49,7 +49,7 @@ class _FP4Linear(PackedLinear):
 
 
 class TorchFP4Linear(_FP4Linear):
-    """It needs no compiler."""
+    """Multiplies with torch alone, so it needs no compiler."""
 
     kernel = "FP4 weights, expanded by torch, then GEMM"
     packed: Tensor

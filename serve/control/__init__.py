@@ -1,1 +1,1 @@
-"""Decides what runs where."""
+"""Takes submissions through the pipeline, and makes Ray Serve match the registry."""

@@ -1,17 +1,20 @@
 """Finds room on the cluster's GPUs, or says within seconds who holds them."""
 
 import logging
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import ray
-from ray._private.state import state
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from modeling.placement import GIB, Footprint, Need, NoRoomError
+from conf.migrations import current_key
+from modeling.backends.placement import GIB, Footprint, Need, NoRoomError
 from registry.store import Registry
 from registry.submission import Status, Submission
-from serve import applications
+from serve import ray_api
+from serve.control import applications
 
 log = logging.getLogger("seatrial")
 
@@ -21,7 +24,7 @@ _SEE_ALL_GPUS = {f"RAY_EXPERIMENTAL_NOSET_{name}_VISIBLE_DEVICES": "1" for name 
 
 
 class GpuPlacer:
-    """Ray's shares limit no memory. They keep the books, and hold because each is sized by its process's need."""
+    """Hands out shares of GPUs. Ray's shares limit no memory, so each is sized by what its process needs."""
 
     def __init__(self, registry: Callable[[], Registry], growth_timeout_s: float) -> None:
         self._registry, self._growth_timeout_s = registry, growth_timeout_s
@@ -61,8 +64,9 @@ class GpuPlacer:
 
     def replicas_of(self, submission: Submission) -> Need:
         figures = submission.figures
-        footprint = Footprint(**figures.get("footprint", {"weight_bytes": figures.get("size_bytes", 0)}))
-        cache_mb = submission.stored_settings.get(footprint.cache_setting)
+        stored: Any = figures.get("footprint", {"weight_bytes": figures.get("size_bytes", 0)})
+        footprint = Footprint(**stored)
+        cache_mb = operator.attrgetter(current_key(footprint.cache_setting))(submission.settings)
         return footprint.replicas(submission.id, submission.settings, cache_mb, self.device_bytes() or 0)
 
     def _holders(self) -> dict[str, float]:
@@ -75,7 +79,7 @@ class GpuPlacer:
         return held | {"": taken - sum(held.values())}
 
     def _device_bytes_at(self, node: str) -> int:
-        """Asking takes seconds, so the answer is kept for as long as the node lives."""
+        """Returns the memory of the node's GPU. Asking takes seconds, so the answer is kept while the node lives."""
         registry, key = self._registry(), f"gpu/{node}"
         if (known := registry.entry(key)) is None:
             there = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -85,9 +89,8 @@ class GpuPlacer:
 
 
 def can_grow() -> bool:
-    """Returns whether an autoscaler may add GPUs. Ray Train asks the same private function."""
-    most = state.get_max_resources_from_cluster_config() or {}
-    return most.get("GPU", 0) > ray.cluster_resources().get("GPU", 0)
+    """Returns whether an autoscaler may add GPUs."""
+    return ray_api.most_gpus() > ray.cluster_resources().get("GPU", 0)
 
 
 def refusal(need: Need, share: float, holders: dict[str, float], gpus: float) -> str:

@@ -19,7 +19,7 @@ def _digest(key: str) -> bytes:
 
 @dataclass(frozen=True)
 class Keys:
-    """Hashes of the keys. Without an admin key, the inference key opens the admin routes too."""
+    """Holds hashes of the keys. Without an admin key, the inference key opens the admin routes too."""
 
     inference: bytes | None
     admin: bytes | None
@@ -43,7 +43,10 @@ class Keys:
 
 
 def refuse_other_origins(request: Request) -> None:
-    """Any web page can make a browser call 127.0.0.1, or point a name of its own there."""
+    """Refuses a call from another site.
+
+    Any web page can make a browser call 127.0.0.1, or point a name of its own there.
+    """
     host = request.headers.get("host", "")
     same_origin = request.headers.get("origin", f"http://{host}") == f"http://{host}"
     if not (

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from typing import Annotated, Any, Literal
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -10,34 +11,37 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from conf.errors import InputError
 from conf.load import flatten, restore
+from conf.migrations import current_key
 from conf.schema import Settings
 from load_tests.report import Sample
-from modeling.confinement import check_path
-from modeling.source import HUB_NAME
+from modeling.folder.confinement import check_path
+from modeling.folder.source import HUB_NAME
 from registry.preferences import Preferences
 from registry.store import SUBMISSION_SECTIONS
-from registry.submission import Status
-from serve import ratings
-from serve.fleet import Fleet
+from registry.submission import Status, Submission
+from serve.control.fleet import Fleet
+from serve.control.pipeline import allowed_folders
 from serve.gateway.access import Keys
 from serve.gateway.dispatch import Dispatcher
 from serve.gateway.wire import ApiError, Json, documented, read
-from serve.pipeline import allowed_folders
+from serve.policy import ratings
 
 MAX_PENDING = 32
 PRINTABLE = r"^[^\x00-\x1f]*$"
 _SERVICE_KEYS = "serve.host", "serve.port", "serve.default_model", "serve.allowed_folders"
+
+Act = Callable[..., Awaitable[Submission]]
 
 
 class Changes(BaseModel):
     model_config = ConfigDict(extra="forbid")
     settings: dict[str, str | float | int | bool | list[str] | None] = Field({}, examples=[{"slo.p95_ms": 500}])
 
-    def applied_to(self, settings: Settings, **more: Any) -> Settings:
-        for key in self.settings:
+    def applied_to(self, settings: Settings, **more: object) -> Settings:
+        for key in map(current_key, self.settings):
             if key in _SERVICE_KEYS or key.split(".")[0] not in (*SUBMISSION_SECTIONS, "sweep"):
                 raise InputError(f"'{key}' is not one of a submission's settings ({', '.join(SUBMISSION_SECTIONS)}).")
-        return restore(flatten(settings) | self.settings | more)
+        return restore({**flatten(settings), **self.settings, **more})
 
 
 class NewSubmission(Changes):
@@ -58,15 +62,18 @@ class HandedIn(BaseModel):
     samples: list[RawSample] = Field(min_length=1)
 
 
-def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> APIRouter:
-    """`act(method, *arguments)` awaits that method of the fleet, in a process where it may block."""
+def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> APIRouter:
+    """Returns the operator's routes.
+
+    `act(method, *arguments)` awaits that method of the fleet, in a process where it may block.
+    """
 
     async def authorise(request: Request) -> None:
         keys.allow_admin(request)
 
     router, registry = APIRouter(prefix="/v1", dependencies=[Depends(authorise)]), fleet.registry
 
-    def shown(submission: Any) -> dict[str, Any]:
+    def shown(submission: Submission) -> dict[str, object]:
         return submission.to_json() | {"share": dispatcher.routes.share(submission)}
 
     @router.get("/submissions")
@@ -75,7 +82,7 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Any) -> 
         found = registry.find([status] if status else tuple(Status), newest=limit)
         return Json({"submissions": [shown(submission) for submission in reversed(found)]})
 
-    def create(new: NewSubmission) -> Any:
+    def create(new: NewSubmission) -> Submission:
         settings = new.applied_to(fleet.service.settings, name=new.name, kind=new.kind)
         for model in (new.model, settings.chat.reward):
             if model and not HUB_NAME.fullmatch(model):

@@ -4,38 +4,40 @@ import asyncio
 import gc
 import logging
 from collections.abc import AsyncGenerator
-from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
+from conf.body import Body
 from conf.errors import InputError
 from load_tests.report import Sample
 from registry.stores import Stores
 from registry.submission import Submission
-from serve.applications import PREFIX, SUPERVISOR
-from serve.fleet import Fleet, Service
+from serve.control.applications import PREFIX, SUPERVISOR
+from serve.control.fleet import Fleet, Service
 from serve.gateway.access import Keys
 from serve.gateway.app import create_app
 from serve.gateway.dispatch import Dispatcher, ReplicaLostError
-from serve.replica import Piece
+from serve.ray_api import LateIngress
+from serve.replica.runner import PieceOrError
 
 log = logging.getLogger("seatrial")
 
 REFRESH_S = 1.0  # a change of status is also pushed, by whoever makes it
 
 
-class Gateway:
+class Gateway(LateIngress):
     async def __init__(self, stores: Stores, service: Service, keys: Keys) -> None:  # type: ignore[misc]
         self._fleet, self._keys = Fleet(stores, service), keys
         self._dispatcher = Dispatcher(self._fleet.registry, self._call, service.settings.serve.default_model)
-        self._handles: dict[str, Any] = {}
+        self._handles: dict[str, DeploymentHandle] = {}
         self._following = asyncio.create_task(self._follow_registry())
         gc.freeze()
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def build_app(self) -> FastAPI:
         return create_app(self._fleet, self._dispatcher, self._keys, self._act)
 
     async def service(self) -> Service:
@@ -55,12 +57,12 @@ class Gateway:
             except Exception:  # the routes last read keep serving while the database is away
                 log.exception("The registry could not be read.")
 
-    async def _handle(self, application: str) -> Any:
+    async def _handle(self, application: str) -> DeploymentHandle:
         if application not in self._handles:
             self._handles[application] = await asyncio.to_thread(serve.get_app_handle, application)
         return self._handles[application]
 
-    async def _call(self, submission: Submission, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
+    async def _call(self, submission: Submission, body: Body) -> AsyncGenerator[PieceOrError, None]:
         try:
             handle = await self._handle(PREFIX + submission.application)
             arguments = (body, submission) if submission.shares_base else (body,)
@@ -77,7 +79,7 @@ class Gateway:
         except (RayActorError, RayServeException) as error:
             raise ReplicaLostError from error
 
-    async def _act(self, method: str, *arguments: Any) -> Any:
+    async def _act(self, method: str, *arguments: object) -> Submission:
         try:
             return await (await self._handle(SUPERVISOR)).act.remote(method, *arguments)
         except RayTaskError as error:

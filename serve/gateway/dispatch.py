@@ -8,17 +8,19 @@ from collections import Counter, defaultdict, deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
+from conf.body import Body
 from conf.load import NAME
 from load_tests.report import Sample
-from load_tests.traffic import SUBMISSION_HEADER
+from load_tests.traffic.base import SUBMISSION_HEADER
+from modeling.kinds.request import Piece
 from registry.store import Registry, UnknownSubmissionError
 from registry.submission import Status, Submission
 from serve.gateway.metrics import Metrics
 from serve.gateway.wire import ApiError
-from serve.replica import Piece
-from serve.routing import Routes
+from serve.policy.routing import Routes
+from serve.replica.runner import PieceOrError
 
 log = logging.getLogger("seatrial")
 
@@ -34,29 +36,30 @@ class ReplicaLostError(Exception):
     """The request was not answered, through no fault of its own."""
 
 
-Call = Callable[[Submission, dict[str, Any]], AsyncGenerator[Piece, None]]
+Call = Callable[[Submission, Body], AsyncGenerator[PieceOrError, None]]
+PieceT = TypeVar("PieceT", bound=Piece)
 
 
 @dataclass(frozen=True)
-class Answer:
+class Answer(Generic[PieceT]):
     """Its request holds a place in the queue until `rest` is exhausted or closed."""
 
     submission: Submission
-    first: dict[str, Any]
-    rest: AsyncGenerator[dict[str, Any], None]
-    watch: Callable[[dict[str, Any]], Awaitable[None]] | None = None  # sees each piece before the client does
+    first: PieceT
+    rest: AsyncGenerator[PieceT, None]
+    watch: Callable[[PieceT], Awaitable[None]] | None = None  # sees each piece before the client does
 
-    async def pieces(self) -> AsyncGenerator[dict[str, Any], None]:
+    async def pieces(self) -> AsyncGenerator[PieceT, None]:
         async with aclosing(self.rest):
-            piece: dict[str, Any] | None = self.first
+            piece: PieceT | None = self.first
             while piece is not None:
                 if self.watch:
                     await self.watch(piece)
                 yield piece
                 piece = await anext(self.rest, None)
 
-    async def whole(self) -> dict[str, Any]:
-        """Of a reply that is not streamed."""
+    async def whole(self) -> PieceT:
+        """Returns the one piece of a reply that is not streamed."""
         [piece] = [piece async for piece in self.pieces()]
         return piece
 
@@ -87,7 +90,7 @@ class Dispatcher:
     def live_samples(self, id: str, since: float) -> list[Sample]:
         return [sample for sample in self._live.get(id, ()) if sample.time >= since]
 
-    async def answer(self, model: str, kind: str, body: dict[str, Any], user: str | None, is_check: bool) -> Answer:
+    async def answer(self, model: str, kind: str, body: Body, user: str | None, is_check: bool) -> Answer[Piece]:
         """Raises ApiError, or InputError for a request that the model cannot take.
 
         Until its first piece has come, a request can still go to another replica.
@@ -104,7 +107,8 @@ class Dispatcher:
                 await asyncio.sleep(0.1 * attempt)
                 await self.refresh()
             except ApiError:  # its queue is full, or it broke on this request
-                if len(failed := failed | {submission.id}) >= min(ATTEMPTS, len(choices)):
+                failed.add(submission.id)
+                if len(failed) >= min(ATTEMPTS, len(choices)):
                     raise
         raise ApiError(503, "unavailable", f"No replica of {model} answered.", {"Retry-After": "1"})
 
@@ -120,7 +124,7 @@ class Dispatcher:
         return choices
 
     def _look_up(self, model: str, is_check: bool) -> Submission:
-        """For what the routes do not hold. Never a 5xx, which clients would retry."""
+        """Looks in the registry for what the routes do not hold. It never answers 5xx, which clients would retry."""
         try:
             submission = self._registry.get(model)
         except UnknownSubmissionError:
@@ -141,7 +145,7 @@ class Dispatcher:
             f"{submission.id} is {submission.status}. {submission.reason}",
         )
 
-    async def _first_in_time(self, submission: Submission, pieces: AsyncGenerator[Piece, None]) -> Piece:
+    async def _first_in_time(self, submission: Submission, pieces: AsyncGenerator[PieceOrError, None]) -> PieceOrError:
         self._deadlines[deadline := asyncio.timeout(TIMEOUT_S)] = submission
         try:
             async with deadline:
@@ -153,7 +157,7 @@ class Dispatcher:
         finally:
             del self._deadlines[deadline]
 
-    async def _ask(self, submission: Submission, body: dict[str, Any], is_check: bool) -> AsyncGenerator[Any, None]:
+    async def _ask(self, submission: Submission, body: Body, is_check: bool) -> AsyncGenerator[Piece, None]:
         id, settings, headers = submission.id, submission.settings.serve, {SUBMISSION_HEADER: submission.id}
         if self.in_flight[id] >= settings.queue * settings.replica_range[1]:
             self.metrics.count(submission, 429)
@@ -163,9 +167,9 @@ class Dispatcher:
         first_ms = None
         try:
             async with aclosing(self._call(submission, body)) as pieces:
-                piece: Piece | None = await self._first_in_time(submission, pieces)
+                piece: PieceOrError | None = await self._first_in_time(submission, pieces)
                 first_ms = 1000 * (time.perf_counter() - started) if body.get("stream") else None
-                while isinstance(piece, dict):
+                while isinstance(piece, Piece):
                     yield piece
                     async with asyncio.timeout(TIMEOUT_S):
                         piece = await anext(pieces, None)

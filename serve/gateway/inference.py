@@ -1,22 +1,19 @@
 """The routes that a model's users call."""
 
 import asyncio
-from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from load_tests.traffic import CHECK_HEADER, SUBMISSION_HEADER
-from modeling.request import RequestError, TooLongError
+from load_tests.traffic.base import CHECK_HEADER, SUBMISSION_HEADER
+from modeling.kinds.request import RequestError, TooLongError
 from registry.preferences import Preferences
 from registry.store import Registry
 from serve.gateway.access import Keys, Signer, refuse_other_origins
-from serve.gateway.chat import ChatRequest, CompletionRequest
 from serve.gateway.dispatch import Dispatcher
-from serve.gateway.requests import Asked, ImagesRequest, SystemOneRequest
+from serve.gateway.kinds.base import Exchange, InferenceRequest, request_types
 from serve.gateway.wire import ApiError, InvalidError, Json, documented, read
 
 USER_HEADER = "x-seatrial-user"
@@ -34,49 +31,28 @@ class Feedback(BaseModel):
 def inference_routes(dispatcher: Dispatcher, registry: Registry, keys: Keys) -> APIRouter:
     router, signer, preferences = APIRouter(), Signer(registry.secret()), Preferences(registry.engine)
 
-    async def answer(request: Request, schema: type[Asked]) -> Response:
-        if not (is_check := signer.is_secret(request.headers.get(CHECK_HEADER))):
-            keys.allow_inference(request)
-        given = await read(request, schema)
-        user = request.headers.get(USER_HEADER) or (None if given.user is None else str(given.user))
-        try:
-            found = await dispatcher.answer(given.model, given.kind, body := given.body(), user, is_check)
-        except TooLongError as error:
-            raise given.too_long(error) from None
-        except RequestError as error:
-            raise InvalidError((error.location, str(error))) from None
-        submission = found.submission
-        request_id = signer.request_id(submission.id)
-        envelope = {"model": submission.name, "x_submission": submission.id, "x_request_id": request_id}
-        headers = {given.id_header: request_id, SUBMISSION_HEADER: submission.id}
-        if "messages" in body and submission.settings.chat.keep_text and not is_check:
-            found = replace(found, watch=partial(keep_text, request_id, submission.id, body["messages"], []))
-        return await given.respond(found, envelope, headers)
+    def add_route(kind: str, schema: type[InferenceRequest]) -> None:
+        @router.post(
+            schema.route, name=schema.operation, description=schema.description, openapi_extra=documented(schema)
+        )
+        async def infer(request: Request) -> Response:
+            if not (is_check := signer.is_secret(request.headers.get(CHECK_HEADER))):
+                keys.allow_inference(request)
+            given = await read(request, schema)
+            user = request.headers.get(USER_HEADER) or (None if given.user is None else str(given.user))
+            try:
+                body = given.body()
+                answer = await dispatcher.answer(given.model, kind, body, user, is_check)
+            except TooLongError as error:
+                raise given.too_long(error) from None
+            except RequestError as error:
+                raise InvalidError((error.location, str(error))) from None
+            request_id = signer.request_id(answer.submission.id)
+            headers = {given.id_header: request_id, SUBMISSION_HEADER: answer.submission.id}
+            return await given.respond(Exchange(answer, body, request_id, is_check, preferences), headers)
 
-    async def keep_text(request_id: str, id: str, messages: Any, parts: list[str], piece: dict[str, Any]) -> None:
-        parts += [choice["text"] for choice in piece["choices"] if choice["index"] == 0]
-        if "usage" in piece:  # the last
-            await asyncio.to_thread(preferences.keep, request_id, id, messages, "".join(parts))
-
-    @router.post("/v1/systemone", openapi_extra=documented(SystemOneRequest))
-    async def decide(request: Request) -> Response:
-        """A probability for every allowed answer to each question about a state."""
-        return await answer(request, SystemOneRequest)
-
-    @router.post("/v1/chat/completions", openapi_extra=documented(ChatRequest))
-    async def chat(request: Request) -> Response:
-        """The assistant's next message."""
-        return await answer(request, ChatRequest)
-
-    @router.post("/v1/completions", openapi_extra=documented(CompletionRequest))
-    async def complete(request: Request) -> Response:
-        """How a text goes on. No chat template is applied."""
-        return await answer(request, CompletionRequest)
-
-    @router.post("/v1/images/generations", openapi_extra=documented(ImagesRequest))
-    async def draw(request: Request) -> Response:
-        """Pictures for a prompt, as PNG."""
-        return await answer(request, ImagesRequest)
+    for kind, schema in request_types():
+        add_route(kind, schema)
 
     @router.get("/v1/models")
     async def models(request: Request) -> Response:

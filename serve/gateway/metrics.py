@@ -7,7 +7,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily
 
 from registry.submission import Submission
-from serve.routing import Routes
+from serve.policy.routing import Routes
 
 LABELS = ["submission", "name", "precision"]
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -42,7 +42,7 @@ class Metrics(prometheus.registry.Collector):
             self._seconds.labels(*labels).observe(seconds)
 
     def forget_all_but(self, ids: Collection[str]) -> None:
-        """Submissions come and go, and the number of series must not grow with them."""
+        """Drops the series of all other submissions, so that their number does not grow as submissions come and go."""
         for labels in [labels for labels in self._seen if labels[0] not in ids]:
             self._seconds.remove(*labels)
             for status in self._seen.pop(labels):

@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pydantic
 import pydantic_core
@@ -13,13 +13,14 @@ from fastapi import Request, Response
 MAX_BODY_BYTES = 2 << 20  # as sent, and again once decompressed
 MAX_NESTING = 32
 
+Fault = tuple[tuple[str | int, ...], str]  # the way to a field, and what is wrong with it
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 
 class Json(Response):
     media_type = "application/json"
 
-    def render(self, content: Any) -> bytes:
+    def render(self, content: object) -> bytes:
         return pydantic_core.to_json(content, inf_nan_mode="null")
 
 
@@ -27,37 +28,39 @@ class ApiError(Exception):
     def __init__(self, status: int, error_type: str, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers or {}
-        self.detail: Any = {"error_type": error_type, "message": message}
+        self.error_type = error_type
+        self.faults: list[Fault] = []  # only an InvalidError has any
 
     def response(self) -> Response:
-        return Json({"detail": self.detail}, self.status, self.headers)
+        faults = [{"loc": ["body", *at], "msg": message, "type": "value_error"} for at, message in self.faults]
+        detail = faults or {"error_type": self.error_type, "message": str(self)}
+        return Json({"detail": detail}, self.status, self.headers)
 
     def openai_response(self) -> Response:
-        """OpenAI's shape, in which a malformed request is a 400."""
-        fault = self.detail[0] if isinstance(self.detail, list) else None
-        field = ".".join(map(str, fault["loc"][1:])) if fault else ""
+        """Returns the error in OpenAI's shape, in which a malformed request is a 400."""
+        field = ".".join(map(str, self.faults[0][0])) if self.faults else ""
         error = {
             "message": str(self) if str(self).startswith(field) else f"{field}: {self}",
             "type": "invalid_request_error" if self.status < 500 else "server_error",
             "param": field or None,
-            "code": "invalid_request" if fault else self.detail["error_type"],
+            "code": self.error_type,
         }
-        return Json({"error": error}, 400 if fault else self.status, self.headers)
+        return Json({"error": error}, 400 if self.faults else self.status, self.headers)
 
 
 class InvalidError(ApiError):
-    """A 422, with the list of faults that FastAPI gives."""
+    """Gives a 422, with the list of faults that FastAPI gives."""
 
-    def __init__(self, *faults: tuple[tuple[Any, ...], str]) -> None:
+    def __init__(self, *faults: Fault) -> None:
         super().__init__(422, "invalid_request", faults[0][1])
-        self.detail = [{"loc": ["body", *at], "msg": message, "type": "value_error"} for at, message in faults]
+        self.faults = list(faults)
 
 
-def documented(schema: type[pydantic.BaseModel]) -> dict[str, Any]:
-    """The OpenAPI entry of a body that the route reads itself, with `read`."""
+def documented(schema: type[pydantic.BaseModel]) -> dict[str, object]:
+    """Returns the OpenAPI entry of a body that the route reads itself, with `read`."""
     document = schema.model_json_schema()
 
-    def inline(node: Any) -> Any:
+    def inline(node: object) -> object:
         if isinstance(node, dict) and "$ref" in node:
             return inline(document["$defs"][node["$ref"].rpartition("/")[2]])
         if isinstance(node, dict):
@@ -85,7 +88,7 @@ async def read(request: Request, schema: type[Schema]) -> Schema:
         raise InvalidError(*((fault["loc"], _in_words(fault)) for fault in error.errors()[:20])) from None
 
 
-def _in_words(fault: Any) -> str:
+def _in_words(fault: pydantic_core.ErrorDetails) -> str:
     return "is not supported" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
 
 
@@ -113,10 +116,10 @@ def _decompress(body: bytearray, encoding: str) -> bytes:
     return text
 
 
-def _check_nesting(value: Any) -> None:
+def _check_nesting(value: object) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        if not (level := [item for item in level if isinstance(item, dict | list)]):
+        if not (nested := [item for item in level if isinstance(item, dict | list)]):
             return
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
     raise InvalidError(((), f"The body is nested more than {MAX_NESTING} deep."))

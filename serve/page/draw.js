@@ -10,14 +10,14 @@ export function element(tag, attributes = {}, ...children) {
   return node;
 }
 
-const faint = (text) => element("p", { class: "faint" }, text);
+export const faint = (text) => element("p", { class: "faint" }, text);
 const fixed = (value, digits = 0) => (value == null ? null : value.toFixed(digits));
-const percent = (value, digits = 1) => (value == null ? null : `${(100 * value).toFixed(digits)}%`);
+export const percent = (value, digits = 1) => (value == null ? null : `${(100 * value).toFixed(digits)}%`);
 const size = (bytes) => (bytes == null ? null : `${(bytes / 2 ** 20).toFixed(0)} MiB`);
 const latency = (submission, key) => fixed(submission.stress?.percentiles_ms[key]);
 export const badge = (word) => element("strong", { class: word }, word);
 
-function table(header, rows) {
+export function table(header, rows) {
   const row = (cells, tag) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell ?? "–")));
   return element("table", {}, row(header, "th"), ...rows.map((cells) => row(cells, "td")));
 }
@@ -104,25 +104,4 @@ export function leaderboard(names) {
     ["Submission", "Rating", "95% interval", "Votes", "Thumbs up"],
     rows.map((r) => [r.id, fixed(r.rating), `${fixed(r.low)} to ${fixed(r.high)}`, r.votes, percent(r.thumbs_up_rate, 0)]),
   );
-}
-
-export function picture(reply) {
-  const image = element("img", { src: `data:image/png;base64,${reply.data[0].b64_json}`, alt: "What the model drew" });
-  return element("div", {}, image, faint(`Seed ${reply.data[0].x_seed}. Answered by ${reply.x_submission}.`));
-}
-
-export function message(reply) {
-  const text = element("p", { class: "message" }, reply.choices[0].message.content);
-  return element("div", {}, text, faint(`Answered by ${reply.x_submission}.`));
-}
-
-export function answers(reply) {
-  const rows = Object.entries(reply.answers).map(([name, answer]) => {
-    const chances = answer.probabilities ?? { yes: answer.noul, no: 1 - answer.noul };
-    const [best, chance] = Object.entries(chances).reduce((a, b) => (b[1] > a[1] ? b : a));
-    const level = answer.legend?.[best] ?? best;
-    const meter = element("meter", { value: chance });
-    return [name, typeof level === "string" ? level : JSON.stringify(level), element("span", {}, meter, ` ${percent(chance)}`)];
-  });
-  return element("div", {}, table(["Question", "Answer", "Probability"], rows), faint(`Answered by ${reply.x_submission}.`));
 }

@@ -1,6 +1,7 @@
 // Talks to the gateway, and keeps the page current.
 
 import * as draw from "./draw.js";
+import forms from "./forms.js"; // by kind; the gateway writes this module from the table of kinds
 
 const REFRESH_MS = 2000;
 const ACTIONS = {
@@ -9,9 +10,9 @@ const ACTIONS = {
   redeploy: ["Redeploy", ["inactive"]],
   teardown: ["Tear down", ["deployed", "inactive", "failed"]],
 };
-const GENERAL_QUESTIONS = { request: { type: "noul", instructions: "Does the writer ask for something?" } };
 
 const $ = (id) => document.getElementById(id);
+const [firstForm] = Object.values(forms);
 const busy = new Set(); // submissions with an action under way
 const drawn = new Map();
 let exampleOf = null;
@@ -74,9 +75,9 @@ function showDetail(submission, submissions) {
   show("precisions", [id, submissions], () => draw.precisions(submission, submissions));
   if (example && exampleOf !== id) {
     exampleOf = id;
-    const text = example.prompt ?? example.state ?? example.messages.at(-1).content;
+    const { text = "", questions } = forms[submission.kind]?.example(example) ?? {};
     $("state").value = typeof text === "string" ? text : JSON.stringify(text);
-    if (example.questions) $("questions").value = JSON.stringify(example.questions, null, 1);
+    if (questions) $("questions").value = JSON.stringify(questions, null, 1);
     if (status === "deployed") $("model").value = id;
   }
 }
@@ -94,7 +95,7 @@ async function refresh() {
     show("leaderboard", names, () => draw.leaderboard(names));
     show("model", models, () => models.map((m) => new Option(m, m, false, m === chosen)));
     if (selected) showDetail(await api(`submissions/${selected.id}`), submissions);
-    $("asking").hidden = kinds[$("model").value] !== "decision";
+    $("asking").hidden = !forms[kinds[$("model").value]]?.questions;
     if ($("notice").dataset.source === "refresh") notify("", "refresh");
   } catch (error) {
     notify(error.message, "refresh");
@@ -102,13 +103,9 @@ async function refresh() {
 }
 
 handle($("try"), "submit", async () => {
-  const [model, text] = [$("model").value, $("state").value];
-  const [route, body, shown] = {
-    decision: () => ["systemone", { state: text, questions: JSON.parse($("questions").value) }, draw.answers],
-    chat: () => ["chat/completions", { messages: [{ role: "user", content: text }], max_tokens: 256 }, draw.message],
-    image: () => ["images/generations", { prompt: text }, draw.picture],
-  }[kinds[model] ?? "decision"]();
-  const reply = await api(route, { model, ...body });
+  const model = $("model").value;
+  const form = forms[kinds[model]] ?? firstForm; // with no model to ask, the gateway says so
+  const reply = await api(form.route, { model, ...form.request($("state").value, $("questions").value) });
   const thumbs = Object.entries({ up: "Good answer", down: "Bad answer" }).map(([thumb, label]) => {
     const button = draw.element("button", {}, label);
     handle(button, "click", async () => {
@@ -117,7 +114,7 @@ handle($("try"), "submit", async () => {
     });
     return button;
   });
-  $("answers").replaceChildren(shown(reply), ...thumbs);
+  $("answers").replaceChildren(form.show(reply), ...thumbs);
 });
 
 handle($("submit"), "submit", async (event) => {
@@ -130,7 +127,8 @@ handle($("key-form"), "submit", async () => {
   $("key-form").hidden = true;
 });
 
-$("questions").value = JSON.stringify(GENERAL_QUESTIONS, null, 1);
+$("questions").value = JSON.stringify(firstForm.questions, null, 1);
+$("submit").elements.kind.append(...Object.keys(forms).map((kind) => new Option(kind)));
 addEventListener("hashchange", refresh);
 for (;;) {
   if (!document.hidden) await refresh();

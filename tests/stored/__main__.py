@@ -8,16 +8,16 @@ from pathlib import Path
 from conf.load import load
 from conf.schema import QuantSettings
 from modeling.backends.cpu.backend import CpuBackend
-from modeling.export import Export
-from modeling.manifest import read_manifest
-from modeling.samples import SAMPLES, read_samples
-from modeling.source import open_source
+from modeling.export.writer import Export
+from modeling.folder.manifest import read_manifest
+from modeling.folder.source import open_source
+from modeling.kinds.samples import SAMPLES, read_samples
 from registry.preferences import Preferences
 from registry.store import Registry
 from registry.submission import Status
-from tests import tiny
-from train.loop import Loop
-from train.plan import Plan, prepare_run
+from tests.support import tiny
+from train.loop.step import Loop
+from train.run.plan import Plan, prepare_run
 
 
 def train(out, recipe, *overrides, pause_at=None):

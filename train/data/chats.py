@@ -1,10 +1,9 @@
 """Conversations, preference pairs and prompts with answers, in the layouts that other trainers read."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from modeling.chat.request import Messages, parse_messages, sample_request
-from modeling.request import RequestError
+from modeling.kinds.chat.request import ChatBody, Messages, parse_messages, sample_request
+from modeling.kinds.request import RequestError
 from train.data.records import DataFile, Record, read_records
 from train.data.staging import Row
 
@@ -13,8 +12,25 @@ COMPLETIONS = "completion", "response", "answer", "output", "chosen"
 COLUMNS = "messages", "system", "input", "rejected", *PROMPTS, *COMPLETIONS
 
 
-def read_conversations(file: DataFile) -> Iterator[tuple[Record, Row]]:
-    """Each row's `messages` end with the assistant's. Those from `first` on are trained on."""
+class ConversationRow(Row):
+    input: ChatBody
+    messages: Messages  # the last is the assistant's
+    first: int  # the assistant's messages from this index on are trained on
+
+
+class PairRow(Row):
+    input: ChatBody
+    prompt: Messages
+    chosen: Messages  # what follows the prompt
+    rejected: Messages
+
+
+class TaskRow(Row):
+    input: ChatBody
+    fields: dict[str, object]  # all that the file has in this row, for a reward function
+
+
+def read_conversations(file: DataFile) -> Iterator[tuple[Record, ConversationRow]]:
     for record in read_records(file, COLUMNS):
         prompt: Messages = []
         if _given(record, "messages"):
@@ -28,14 +44,11 @@ def read_conversations(file: DataFile) -> Iterator[tuple[Record, Row]]:
         if not replies or replies[-1] < len(prompt):
             raise record.error("it has no reply of the assistant's to learn from")
         *history, last = messages[: replies[-1] + 1]
-        yield (
-            record,
-            {"input": sample_request(history, last["content"]), "messages": [*history, last], "first": len(prompt)},
-        )
+        request = sample_request(history, last["content"])
+        yield record, ConversationRow(input=request, messages=[*history, last], first=len(prompt))
 
 
-def read_pairs(file: DataFile) -> Iterator[tuple[Record, Row]]:
-    """Each row has the messages of its `prompt`, and those that follow it as `chosen` and as `rejected`."""
+def read_pairs(file: DataFile) -> Iterator[tuple[Record, PairRow]]:
     for record in read_records(file, COLUMNS):
         if not (_given(record, "chosen") and _given(record, "rejected")):
             raise record.error("it needs `chosen` and `rejected`")
@@ -46,19 +59,18 @@ def read_pairs(file: DataFile) -> Iterator[tuple[Record, Row]]:
             raise record.error("it needs a `prompt`, or lists of messages that begin alike")
         if {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
             raise record.error("`chosen` and `rejected` must end with the assistant's message")
-        sides = {"prompt": chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}
-        yield record, {"input": sample_request(chosen[:-1], chosen[-1]["content"])} | sides
+        request = sample_request(chosen[:-1], chosen[-1]["content"])
+        yield record, PairRow(input=request, prompt=chosen[:shared], chosen=chosen[shared:], rejected=rejected[shared:])
 
 
-def read_tasks(file: DataFile, needs_answer: bool) -> Iterator[tuple[Record, Row]]:
-    """Each row keeps all its `fields`, for a reward function."""
+def read_tasks(file: DataFile, needs_answer: bool) -> Iterator[tuple[Record, TaskRow]]:
     for record in read_records(file, COLUMNS):
         messages = _turns(record, "messages", "user") if _given(record, "messages") else _prompt(record)
         if not messages:
             raise record.error("it needs a `prompt`, or `messages`")
         if needs_answer and not _given(record, "answer"):
             raise record.error("it needs an `answer` to compare replies with")
-        yield record, {"input": sample_request(messages), "fields": record.fields}
+        yield record, TaskRow(input=sample_request(messages), fields=record.fields)
 
 
 def _given(record: Record, *names: str) -> str | None:
@@ -66,8 +78,8 @@ def _given(record: Record, *names: str) -> str | None:
 
 
 def _turns(record: Record, name: str, role: str) -> Messages:
-    """A field holds messages, or the text of one in this role."""
-    value: Any = record.fields[name]
+    """Returns the field's messages, or its text as one message in this role."""
+    value = record.fields[name]
     try:
         plain = isinstance(value, str | int | float) and name != "messages"
         return [{"role": role, "content": str(value)}] if plain else parse_messages(value, name)
@@ -85,6 +97,6 @@ def _prompt(record: Record) -> Messages:
 
 
 def _split(record: Record, name: str) -> tuple[Messages, Messages]:
-    """The prompt and what follows it. Some files repeat the prompt at the start of a reply's messages."""
+    """Returns the prompt and what follows it. Some files repeat the prompt at the start of a reply's messages."""
     reply = _turns(record, name, "assistant")
     return ([], reply) if reply[0]["role"] != "assistant" else (_prompt(record), reply)

@@ -3,14 +3,15 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from conf.errors import InputError
 from conf.schema import DataSettings
-from modeling.decision.request import MAX_OPTIONS, Question, parse_questions
-from modeling.request import RequestError
+from modeling.kinds.decision.request import MAX_OPTIONS, DecisionBody, Question, QuestionBody, parse_questions
+from modeling.kinds.request import RequestError
 from train.data.records import DataFile, Record, column_key, read_records
+from train.data.staging import Row
 
 TEXT_COLUMNS = (
     "text",
@@ -29,19 +30,21 @@ LABEL_FIELDS = ("labels", "answers", "expected", "gold")
 _SIDES = {"true": "true", "yes": "true", "1": "true", "false": "false", "no": "false", "0": "false"}
 
 
+class DecisionRow(Row):
+    input: DecisionBody
+    targets: dict[str, dict[str, float]]  # for each question, the probability of each labelled option
+
+
 class DecisionReader:
-    """Yields rows with an `input` (a request) and `targets` (question -> {option: probability}).
+    """A table's question takes its options from the first table read, unless `table_question` gives it."""
 
-    A table's question takes its options from the first table read, unless `table_question` gives it.
-    """
-
-    def __init__(self, settings: DataSettings, table_question: dict[str, Any] | None = None) -> None:
+    def __init__(self, settings: DataSettings, table_question: Mapping[str, QuestionBody] | None = None) -> None:
         self._settings = settings
         self._texts = (column_key(settings.text_column),) if settings.text_column else TEXT_COLUMNS
         self._labels = (column_key(settings.label_column),) if settings.label_column else LABEL_COLUMNS
-        self._table = table_question and parse_questions(table_question)
+        self._table = parse_questions(table_question) if table_question else None
 
-    def __call__(self, file: DataFile) -> Iterator[tuple[Record, dict[str, Any]]]:
+    def __call__(self, file: DataFile) -> Iterator[tuple[Record, DecisionRow]]:
         for record in self._records(file):
             try:
                 row = _request_row(record) if "questions" in record.fields else self._table_row(file, record)
@@ -52,23 +55,23 @@ class DecisionReader:
     def _records(self, file: DataFile) -> Iterator[Record]:
         return read_records(file, (*self._texts, *self._labels, "questions"))
 
-    def _table_row(self, file: DataFile, record: Record) -> dict[str, Any]:
+    def _table_row(self, file: DataFile, record: Record) -> DecisionRow:
         text, label, column = self._cells(record)
         self._table = self._table or self._question_of(file, column)
         [(name, question)] = self._table.items()
-        request = {"state": text, "questions": {name: question.wire()}}
+        request: DecisionBody = {"state": text, "questions": {name: question.to_json()}}
         return {"input": request, "targets": {name: _target(record, name, question, label)}}
 
-    def _cells(self, record: Record) -> tuple[Any, str, str]:
-        """The text, the label and the label's column."""
+    def _cells(self, record: Record) -> tuple[object, str, str]:
+        """Returns the text, the label and the label's column."""
         keys = list(record.fields)
         text, label = ([key for key in keys if key in names] for names in (self._texts, self._labels))
         if len(keys) == 2 and len(text + label) == 1:  # the other column can only be the missing one
             other = [key for key in keys if key not in text + label]
-            text, label = (
-                text or other * (not self._settings.text_column),
-                label or other * (not self._settings.label_column),
-            )
+            if not text and not self._settings.text_column:
+                text = other
+            if not label and not self._settings.label_column:
+                label = other
         for role, found in (("text", text), ("label", label)):
             if len(found) != 1:
                 problem = f"{' or '.join(found)} could each be the {role}" if found else f"there is no {role}"
@@ -95,11 +98,13 @@ class DecisionReader:
         return {column: Question("choice", self._settings.question or column.replace("_", " "), criteria)}
 
 
-def _cell_text(value: Any) -> str:
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value).strip()
+def _cell_text(value: object) -> str:
+    if value is None:
+        return ""
+    return json.dumps(value) if isinstance(value, bool) else str(value).strip()
 
 
-def _request_row(record: Record) -> dict[str, Any]:
+def _request_row(record: Record) -> DecisionRow:
     bodies = _object(record, "questions")
     questions = parse_questions(bodies)
     labels = {name: body["label"] for name, body in bodies.items() if body.get("label") is not None}
@@ -114,7 +119,7 @@ def _request_row(record: Record) -> dict[str, Any]:
     return {
         "input": {
             "state": record.fields.get("state"),
-            "questions": {n: q.wire() for n, q in labelled.items()},
+            "questions": {n: q.to_json() for n, q in labelled.items()},
         },
         "targets": {name: _target(record, name, question, labels[name]) for name, question in labelled.items()},
     }
@@ -132,8 +137,11 @@ def _object(record: Record, field: str) -> dict[str, Any]:
     return {key: item for key, item in value.items() if item is not None}
 
 
-def _target(record: Record, name: str, question: Question, label: Any) -> dict[str, float]:
-    """`label` is an option, a truth value, a level, a distribution, or an answer as the protocol gives it."""
+def _target(record: Record, name: str, question: Question, label: object) -> dict[str, float]:
+    """Returns the probability of each option.
+
+    `label` is an option, a truth value, a level, a distribution, or an answer as the protocol gives it.
+    """
     given = label
     if isinstance(label, dict) and not set(label) <= set(question.criteria):
         label = next((label[key] for key in ("probabilities", "label", question.type) if key in label), label)
@@ -153,7 +161,7 @@ def _target(record: Record, name: str, question: Question, label: Any) -> dict[s
     return {option: weight / sum(target.values()) for option, weight in target.items()}
 
 
-def _option(question: Question, label: Any) -> str | None:
+def _option(question: Question, label: object) -> str | None:
     text = _cell_text(int(label) if isinstance(label, float) and label.is_integer() else label)
     if question.type == "noul":
         return _SIDES.get(text.casefold())

@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageOps
 
 from conf.errors import InputError
+from modeling.kinds.image.request import ImageBody
 from train.data.records import DataFile, Record, read_records
 from train.data.staging import Row
 
@@ -23,6 +24,14 @@ IDX_PICTURES, IDX_LABELS = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyt
 Found = Iterator[tuple[Record, str, Path | Image.Image]]
 
 
+class PromptRow(Row):
+    input: ImageBody
+
+
+class PictureRow(PromptRow):
+    picture: str  # a PNG in base64
+
+
 def digits() -> str:
     try:
         return str(resources.files("sklearn.datasets.data") / "digits.csv.gz")
@@ -30,27 +39,26 @@ def digits() -> str:
         raise InputError("The sample digits need Seatrial's images extra: install it, or set data.train.") from None
 
 
-def read_pictures(file: DataFile, size: int, channels: int) -> Iterator[tuple[Record, Row]]:
-    """Each row holds its picture as a PNG, cropped to a square and scaled."""
+def read_pictures(file: DataFile, size: int, channels: int) -> Iterator[tuple[Record, PictureRow]]:
+    """Yields each picture with its prompt, cropped to a square and scaled."""
     for seed, (record, prompt, picture) in enumerate(_find(file)):
         try:
             picture = ImageOps.exif_transpose(Image.open(picture)) if isinstance(picture, Path) else picture
-            ImageOps.fit(picture.convert("L" if channels == 1 else "RGB"), (size, size)).save(
-                png := io.BytesIO(), "PNG"
-            )
+            square = ImageOps.fit(picture.convert("L" if channels == 1 else "RGB"), (size, size))
+            square.save(png := io.BytesIO(), "PNG")
         except (OSError, Image.DecompressionBombError) as error:
             raise record.error(f"its picture does not open ({error})") from None
         yield record, {"input": {"prompt": prompt, "seed": seed}, "picture": base64.b64encode(png.getvalue()).decode()}
 
 
-def pixels(row: Row) -> torch.Tensor:
-    """[channels, height, width], from -1 to 1."""
+def pixels(row: PictureRow) -> torch.Tensor:
+    """Returns the picture as [channels, height, width], from -1 to 1."""
     values = np.atleast_3d(np.array(Image.open(io.BytesIO(base64.b64decode(row["picture"])))))
     return torch.from_numpy(values).permute(2, 0, 1) / 127.5 - 1
 
 
-def read_prompts(file: DataFile, seeds: int) -> Iterator[tuple[Record, Row]]:
-    """Each prompt `seeds` times. No two rows have the same seed."""
+def read_prompts(file: DataFile, seeds: int) -> Iterator[tuple[Record, PromptRow]]:
+    """Yields each prompt `seeds` times. No two rows have the same seed."""
     if file.path.is_dir():
         raise InputError(f"{file.name} is a folder, and fusion reads prompts: train a teacher on it with flow first.")
     numbers = itertools.count()

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 from urllib.parse import urlsplit
 
 import fsspec
@@ -34,10 +34,11 @@ class DataFile:
 class Record:
     file: str
     line: int  # the row's number in a Parquet file; 0 if the file is one record
-    fields: dict[str, Any]  # by `column_key`
+    fields: dict[str, object]  # by `column_key`
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.file}{f', line {self.line}' * bool(self.line)}: {problem}.")
+        place = f"{self.file}, line {self.line}" if self.line else self.file
+        return InputError(f"{place}: {problem}.")
 
 
 def column_key(name: str) -> str:
@@ -51,7 +52,7 @@ def check_exists(name: str) -> None:
 
 @contextmanager
 def fetched(name: str) -> Iterator[DataFile]:
-    """A local file that can be read more than once."""
+    """Yields a local file that can be read more than once."""
     check_exists(name)
     if "://" not in name:
         yield DataFile(name, Path(name).expanduser())
@@ -67,7 +68,7 @@ def fetched(name: str) -> Iterator[DataFile]:
 
 
 def read_records(file: DataFile, columns: Collection[str]) -> Iterator[Record]:
-    """`columns` are the keys by which a table's header is recognised."""
+    """Yields the file's records. `columns` are the keys by which a table's header is recognised."""
     suffix = file.path.suffix.lower()
     if file.path.is_dir():
         raise InputError(f"{file.name} is a folder: name a file in it.")
@@ -148,7 +149,7 @@ def _table(file: DataFile, text: TextIO, columns: Collection[str]) -> Iterator[R
 
 
 def _find_header(file: DataFile, text: TextIO, columns: Collection[str]) -> tuple[str, int]:
-    """The separator, and the number of rows above the header: the first row with the most known names."""
+    """Returns the separator, and the number of rows above the header: the first row with the most known names."""
     top = list(itertools.islice(_lines(file, text), HEADER_WITHIN))
     candidates = []
     for separator in SEPARATORS:

@@ -6,26 +6,47 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Generic, NotRequired, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from typing_extensions import ReadOnly, TypedDict
 
+from conf.body import Body
 from conf.errors import InputError
-from modeling.request import TooLongError
+from modeling.kinds.base import Encoded
+from modeling.kinds.request import TooLongError
 from train.data.records import DataFile, Record, fetched
 
-Row = dict[str, Any]  # its `input` is a request; the rest belongs to the recipe
-Reader = Callable[[DataFile], Iterator[tuple[Record, Row]]]
-Measure = Callable[[Row], int]  # a row's tokens; raises InputError for one that the model cannot take
+
+class Row(TypedDict):
+    """Holds a checked row of a user's file. Each reader has a subclass with the fields that its recipe needs."""
+
+    input: ReadOnly[Body]  # a request that the model can answer
+    position: NotRequired[int]  # in the chain of shuffled epochs; the loop sets it on a training row
+
+
+class Entry(TypedDict):
+    """Holds a row as the staged file holds it."""
+
+    line: int
+    tokens: int
+    key: int
+    row: str | bytes  # JSON
+
+
+RowT = TypeVar("RowT", bound=Row)
+Reader = Callable[[DataFile], Iterator[tuple[Record, RowT]]]
+Measure = Callable[[RowT], int]  # counts a row's tokens, or raises InputError if the model cannot take it
 
 CHUNK_ROWS = 64  # compressed together: rows repeat their questions, and a read unpacks a whole chunk
+REPORTED_LINES = 5  # of the rows that are too long
 SCHEMA = pa.schema([("line", pa.int64()), ("tokens", pa.int64()), ("key", pa.uint64()), ("row", pa.string())])
 
 
 @dataclass
 class Staged:
-    """What a file held."""
+    """Holds what a file held."""
 
     rows: int = 0
     hash: str = ""  # of the rows, so the same however the file was saved
@@ -33,22 +54,23 @@ class Staged:
     too_long_lines: list[int] = field(default_factory=list)  # the first few of them
 
 
-def by_input(encode: Callable[[Any], Any]) -> Measure:
-    """For rows whose request is all that the model reads."""
+def by_input(encode: Callable[[Body], Encoded]) -> Measure[Row]:
+    """Returns the token count for rows whose request is all that the model reads."""
     return lambda row: encode(row["input"]).tokens
 
 
-def stage(name: str, read: Reader, measure: Measure, target: Path) -> Staged:
+def stage(name: str, read: Reader[RowT], measure: Measure[RowT], target: Path) -> Staged:
     staged, digest = Staged(), hashlib.sha256()
 
-    def checked(file: DataFile) -> Iterator[dict[str, Any]]:
+    def checked(file: DataFile) -> Iterator[Entry]:
         for record, row in read(file):
             try:
                 text = json.dumps(row, ensure_ascii=False).encode()
                 tokens = measure(row)
             except TooLongError:
                 staged.too_long += 1
-                staged.too_long_lines += [record.line] * (staged.too_long <= 5)
+                if staged.too_long <= REPORTED_LINES:
+                    staged.too_long_lines.append(record.line)
                 continue
             except (InputError, UnicodeEncodeError) as error:
                 raise record.error(str(error).rstrip(".")) from None
@@ -66,14 +88,14 @@ def stage(name: str, read: Reader, measure: Measure, target: Path) -> Staged:
     return staged
 
 
-def _write(entries: Iterator[dict[str, Any]], path: Path) -> None:
+def _write(entries: Iterator[Entry], path: Path) -> None:
     with pa.ipc.new_file(str(path), SCHEMA, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
         while chunk := list(itertools.islice(entries, CHUNK_ROWS)):
             writer.write_batch(pa.RecordBatch.from_pylist(chunk, SCHEMA))
 
 
-class Rows:
-    """The rows of a staged file, or those at `indices`."""
+class Rows(Generic[RowT]):
+    """Reads the rows of a staged file, or those at `indices`."""
 
     def __init__(self, path: Path, indices: np.ndarray | None = None) -> None:
         self._path, self._file = path, pa.ipc.open_file(pa.memory_map(str(path)))
@@ -84,23 +106,23 @@ class Rows:
     def __len__(self) -> int:
         return len(self._indices)
 
-    def select(self, positions: Sequence[int] | np.ndarray) -> "Rows":
+    def select(self, positions: Sequence[int] | np.ndarray) -> "Rows[RowT]":
         return Rows(self._path, self._indices[np.asarray(positions, dtype=np.int64)])
 
-    def read(self, positions: Sequence[int] | np.ndarray) -> list[Row]:
+    def read(self, positions: Sequence[int] | np.ndarray) -> list[RowT]:
         return [json.loads(self._entry(position)["row"]) for position in positions]
 
-    def batches(self, size: int) -> Iterator[list[Row]]:
+    def batches(self, size: int) -> Iterator[list[RowT]]:
         return (self.read(range(start, min(start + size, len(self)))) for start in range(0, len(self), size))
 
     def write(self, path: Path) -> None:
         _write(map(self._entry, range(len(self))), path)
 
-    def _entry(self, position: int) -> dict[str, Any]:
+    def _entry(self, position: int) -> Entry:
         chunk, row = divmod(int(self._indices[position]), CHUNK_ROWS)
         return self._file.get_batch(chunk).slice(row, 1).to_pylist()[0]
 
     def column(self, name: str) -> np.ndarray:
-        """`line`, `tokens` or `key` of each row. Rows with the same input have the same key."""
+        """Returns the `line`, `tokens` or `key` of each row. Rows with the same input have the same key."""
         chunks = range(self._file.num_record_batches)
         return np.concatenate([np.array(self._file.get_batch(chunk)[name]) for chunk in chunks])[self._indices]

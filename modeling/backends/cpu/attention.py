@@ -6,10 +6,10 @@ order and jumps over each subtree that ends before it, so the cost follows the t
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from torch import Tensor
 
 from modeling.tree.batch import UNUSED, Batch
@@ -36,19 +36,19 @@ class _Attention(Builder):
             self.kv_head = self.srem(item, I64(kv_heads))
             self.tile()
 
-    def tree(self, array: str, index: Any) -> Any:
+    def tree(self, array: str, index: ir.Value) -> ir.Value:
         return self.read(self.pointer(array), index, I64)
 
-    def head_of(self, name: str, stride: Any, token: Any, head: Any) -> Any:
+    def head_of(self, name: str, stride: ir.Value, token: ir.Value, head: ir.Value) -> ir.Value:
         return self.at(self.pointer(name), self.index(token, stride, self.mul(head, I64(self.dim))), F32)
 
-    def key_row(self, name: str, index: Any, ahead: int = 0) -> Any:
+    def key_row(self, name: str, index: ir.Value, ahead: int = 0) -> ir.Value:
         key = self.read(self.keys, index, I64)
         slot = self.tree("slots", self.least(self.add(key, I64(ahead)), self.last) if ahead else key)
         return self.head_of(name, self.arguments[f"{name}_stride"], slot, self.kv_head)
 
-    def lane(self, lane: Any) -> tuple[Any, Any]:
-        """Its query and its head. Spare lanes repeat the last one."""
+    def lane(self, lane: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Returns the lane's query and head. Spare lanes repeat the last one."""
         row = self.least(self.add(self.first_row, lane), self.sub(self.rows, I64(1)))
         return self.sdiv(row, I64(self.group)), self.index(self.kv_head, self.group, self.srem(row, I64(self.group)))
 
@@ -67,7 +67,7 @@ class _Attention(Builder):
         first, self.last = (self.sext(self.read(self.tokens, I64(lane), I32), I64) for lane in (0, LANES - 1))
         key, top, weight = self.variable(I64(0)), self.variable(FLOATS(-1e30)), self.variable(FLOATS(0.0))
 
-        def keys_left() -> Any:
+        def keys_left() -> ir.Value:
             return self.icmp_signed("<=", self.load(key, typ=I64), self.last)
 
         with self.repeat(keys_left):
@@ -92,10 +92,10 @@ class _Attention(Builder):
             with self.loop(I64(0), I64(self.dim)) as d:
                 self.write(self.read(self.total, self.index(d, LANES, lane), F32), target, d)
 
-    def accumulate(self, total: Any, vector: Any, row: Any, index: Any) -> None:
+    def accumulate(self, total: ir.Value, vector: ir.Value, row: ir.Value, index: ir.Value) -> None:
         self.store(self.fma(vector, self.splat(self.read(row, index, F32)), self.load(total, typ=FLOATS)), total)
 
-    def score(self, count: Any) -> None:
+    def score(self, count: ir.Value) -> None:
         with self.loop(I64(0), count, self.width) as start:
             places = [self.add(start, I64(offset)) for offset in range(self.width)]
             indices = [self.least(place, self.sub(count, I64(1))) for place in places]
@@ -111,7 +111,7 @@ class _Attention(Builder):
             for place, total in zip(places, sums, strict=True):
                 self.write(self.load(total, typ=FLOATS), self.scores, place)
 
-    def soften(self, count: Any, top: Any, weight: Any) -> Any:
+    def soften(self, count: ir.Value, top: ir.Value, weight: ir.Value) -> ir.Value:
         """Masks the scores and turns them into shares. Returns the factor for all that was summed before."""
         tokens, oldest = (self.read(room, I64(0), INTS) for room in (self.tokens, self.oldest))
         old_top = self.load(top, typ=FLOATS)
@@ -135,7 +135,7 @@ class _Attention(Builder):
             self.store(self.fadd(self.load(weight, typ=FLOATS), share), weight)
         return decay
 
-    def mix(self, count: Any, decay: Any) -> None:
+    def mix(self, count: ir.Value, decay: ir.Value) -> None:
         with self.loop(I64(0), I64(self.dim), self.width) as start:
             dims = [self.add(start, I64(offset)) for offset in range(self.width)]
             sums = [self.variable(self.fmul(self.read(self.total, d, FLOATS), decay)) for d in dims]
@@ -153,7 +153,7 @@ def compiled(isa: Isa, heads: int, kv_heads: int, dim: int) -> Kernel:
 
 
 class CpuAttention:
-    """For FP32 heads whose size is a multiple of 8."""
+    """Launches the attention kernel. It takes FP32 heads whose size is a multiple of 8."""
 
     def __init__(self, batch: Batch, isa: Isa | None = None) -> None:
         self._isa = isa or supported_isas()[0]

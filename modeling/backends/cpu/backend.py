@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -20,15 +19,15 @@ from modeling.backends.cpu import layer, sampling
 from modeling.backends.cpu.attention import CpuAttention
 from modeling.backends.cpu.cores import CoreShare
 from modeling.backends.cpu.stack import Stack, is_stackable
+from modeling.backends.sampling import Choice, Draw
 from modeling.backends.shortcuts import check_close
-from modeling.sampling import Choice, Draw
 from modeling.tree.attention import Attention, Heads, TiledAttention
 from modeling.tree.cache import PrefixCache
 from modeling.tree.decoder import Decoder
 from quant.cpu import rounding
 from quant.cpu.jit import LANES
 from quant.cpu.linear import CpuBF16Linear, CpuFP4Linear
-from quant.layers import StoredFP4, matrix
+from quant.layers import LinearLayer, StoredFP4, matrix
 from quant.nvfp4 import BLOCK
 from quant.swap import joined_bias
 
@@ -50,12 +49,12 @@ class CpuBackend(Backend):
     def computes_in_fp32(self, engine: EngineSettings) -> bool:
         return True
 
-    def linear(self, layers: Sequence[Any], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None:
+    def linear(self, layers: Sequence[LinearLayer], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None:
         bias, bf16_inputs = joined_bias(layers), engine.activations != "fp32"
-        if isinstance(layers[0], StoredFP4):
+        if weights := [layer.fp4 for layer in layers if isinstance(layer, StoredFP4)]:
             if engine.activations == "fp8":
                 self.shortcuts.turn_off("FP8 matmul", "a CPU has none")
-            return CpuFP4Linear([layer.fp4 for layer in layers], bias, bf16_inputs)
+            return CpuFP4Linear(weights, bias, bf16_inputs)
         first = matrix(layers[0])
         if first.dtype == torch.bfloat16 and first.shape[1] % BLOCK == 0:
             return CpuBF16Linear(torch.cat([matrix(layer) for layer in layers]), bias, bf16_inputs)
@@ -94,7 +93,7 @@ class CpuBackend(Backend):
         return [sampling.choose(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
 
     def gram(self, x: Tensor) -> Tensor:
-        """Our own kernel does it, from X rounded to BF16, several times as fast as torch."""
+        """Returns X.T @ X from X rounded to BF16. Our own kernel is several times as fast as torch."""
         columns = nn.functional.pad(x.bfloat16(), (0, 0, 0, -len(x) % BLOCK)).T.contiguous()
         return CpuBF16Linear(columns, None, bf16_inputs=True)(columns)
 
@@ -125,7 +124,7 @@ class CpuBackend(Backend):
         # A pass may take seconds, and a neighbour that wakes in the middle of it should not wait for its cores.
         nn.modules.module.register_module_forward_pre_hook(lambda *_: self._adjust_threads())
 
-    def working(self) -> AbstractContextManager[Any]:
+    def working(self) -> AbstractContextManager[object]:
         return self._share.working() if self._share else nullcontext()
 
     def _adjust_threads(self) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 import torch
 
-from modeling import machine
+from modeling.backends import machine
 from quant.cpu.jit import on_each_thread
 
 SEATS = 512
@@ -36,7 +36,7 @@ def threads_for(cores: int, busy: int, rank: int, free_cpus: float) -> int:
 
 
 class Board:
-    """A file that a user's replicas on a node share. Each has a seat there: the time until which it is busy."""
+    """Shares a file between a user's replicas on a node. Each has a seat there: the time until which it is busy."""
 
     def __init__(self, path: Path) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -45,7 +45,10 @@ class Board:
         self._seat = next((seat for seat in range(SEATS) if self._take(seat)), 0)
 
     def _take(self, seat: int) -> bool:
-        """The system frees the lock when the process ends, however it ends."""
+        """Locks the seat, and returns whether it was free.
+
+        The system frees the lock when the process ends, however it ends.
+        """
         try:
             fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, seat)
         except OSError:
@@ -63,7 +66,7 @@ class Board:
 
 
 class Load:
-    """The CPUs that all other processes have lately left free: training, conversions and strangers alike."""
+    """Measures the CPUs that all other processes, such as training and conversions, have lately left free."""
 
     def __init__(self, cpus: set[int]) -> None:
         self._cpus, self._free = cpus, float(len(cpus))
@@ -107,7 +110,7 @@ class CoreShare:
         self._use(self._fixed or threads_for(self._cores, others + 1, rank, self._load.free_cpus(now)))
 
     def _use(self, threads: int) -> None:
-        """A team that fills the machine gets a core for each member.
+        """Sets the number of threads. A team that fills the machine gets a core for each member.
 
         After a pause between requests, a virtual machine's scheduler may leave them all on one core.
         """

@@ -9,7 +9,7 @@ from modeling.backends.cpu import kernels
 from quant.cpu.jit import float_bits
 
 
-def _run(builder: Any, tensors: list[Tensor], *sizes: int) -> None:
+def _run(builder: type, tensors: list[Tensor], *sizes: int) -> None:
     kernels.compiled(builder)(*[tensor.data_ptr() for tensor in tensors], *sizes)
 
 
@@ -20,11 +20,11 @@ def _like(x: Tensor) -> Tensor:
 class _Function(torch.autograd.Function):
     @classmethod
     def call(cls, x: Tensor, *others: Any) -> Tensor:
-        """Past autograd where it has no work: at one token, `apply` takes longer than the kernel."""
+        """Skips autograd where it has no work: at one token, `apply` takes longer than the kernel."""
         return cls.apply(x, *others) if torch.is_grad_enabled() else cls.forward(x, *others)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor | float, ...], output: Tensor) -> None:
         ctx.save_for_backward(*(x for x in inputs if isinstance(x, Tensor)))
         ctx.numbers = [x for x in inputs if not isinstance(x, Tensor)]
 
@@ -51,7 +51,7 @@ class _Rotate(_Function):
         return out
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor | float, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod

@@ -1,7 +1,6 @@
 """RMS norm, rotary embedding, SwiGLU and copies in LLVM IR, over FP32 rows of a multiple of 16 values."""
 
 import functools
-from typing import Any
 
 from llvmlite import ir
 
@@ -11,7 +10,10 @@ HALF, SHORTS = ir.VectorType(F32, LANES // 2), ir.VectorType(ir.IntType(16), LAN
 
 
 class Rows(Builder):
-    """Each part takes an equal run of the rows. The arguments are `names`, then the rows and their width."""
+    """Builds a kernel in which each thread takes an equal run of the rows.
+
+    The arguments are `names`, then the rows and their width.
+    """
 
     names: tuple[str, ...]
 
@@ -25,14 +27,14 @@ class Rows(Builder):
     def body(self) -> None:
         raise NotImplementedError
 
-    def start(self, name: str) -> Any:
-        """Of this row. A tensor with gaps between its rows has a stride among the arguments."""
+    def start(self, name: str) -> ir.Value:
+        """Returns the address of this row. A tensor with gaps between its rows has a stride among the arguments."""
         return self.at(self.pointer(name), self.mul(self.row, self.arguments.get(f"{name}_stride", self.width)), F32)
 
-    def get(self, name: str, at: Any) -> Any:
+    def get(self, name: str, at: ir.Value) -> ir.Value:
         return self.read(self.start(name), at, FLOATS)
 
-    def vectors(self) -> Any:
+    def vectors(self) -> ir.Value:
         return self.loop(I64(0), self.sdiv(self.width, I64(LANES)))
 
 
@@ -44,14 +46,14 @@ class Norm(Rows):
         with self.vectors() as at:
             self.write(self.gained(self.fmul(self.get("x", at), factor), at), self.start("out"), at)
 
-    def gained(self, value: Any, at: Any) -> Any:
+    def gained(self, value: ir.Value, at: ir.Value) -> ir.Value:
         return self.fmul(value, self.read(self.pointer("gain"), at, FLOATS))
 
-    def factor(self) -> Any:
+    def factor(self) -> ir.Value:
         square = self.fadd(self.mean_with_x(lambda at: self.get("x", at)), self.real("eps"))
         return self.splat(self.fdiv(F32(1.0), self.intrinsic("llvm.sqrt.f32", F32, square)))
 
-    def mean_with_x(self, other: Any) -> Any:
+    def mean_with_x(self, other: ir.Value) -> ir.Value:
         total = self.variable(FLOATS(0.0))
         with self.vectors() as at:
             self.store(self.fma(self.get("x", at), other(at), self.load(total, typ=FLOATS)), total)
@@ -72,7 +74,7 @@ class NormGradient(Norm):
 
 
 class Rotate(Rows):
-    """A row is a token, and the width that of one head."""
+    """Applies the rotary embedding. A row is a token, and the width is that of one head."""
 
     names = "x", "cos", "sin", "out", "x_stride", "out_stride", "heads"
 
@@ -97,14 +99,14 @@ class Swiglu(Rows):
                 at, gate, self.get("up", at), self.fdiv(FLOATS(1.0), self.fadd(FLOATS(1.0), self.exp(self.fneg(gate))))
             )
 
-    def emit(self, at: Any, gate: Any, up: Any, sigmoid: Any) -> None:
+    def emit(self, at: ir.Value, gate: ir.Value, up: ir.Value, sigmoid: ir.Value) -> None:
         self.write(self.fmul(self.fmul(gate, sigmoid), up), self.start("out"), at)
 
 
 class SwigluGradient(Swiglu):
     names = "gate", "up", "grad", "to_gate", "to_up", "gate_stride", "up_stride"
 
-    def emit(self, at: Any, gate: Any, up: Any, sigmoid: Any) -> None:
+    def emit(self, at: ir.Value, gate: ir.Value, up: ir.Value, sigmoid: ir.Value) -> None:
         grad = self.fmul(self.get("grad", at), sigmoid)
         slope = self.fma(gate, self.fsub(FLOATS(1.0), sigmoid), FLOATS(1.0))
         self.write(self.fmul(self.fmul(grad, up), slope), self.start("to_gate"), at)
@@ -131,7 +133,7 @@ class Scatter(Rows):
 
 
 class Narrow(Rows):
-    """To BF16: to the nearest, and ties to even."""
+    """Rounds to the nearest BF16 value, with ties to even."""
 
     names = "x", "out"
 

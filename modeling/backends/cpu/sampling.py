@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from modeling.sampling import GREEDY_BELOW, NOT_FINITE, Choice, Draw, Sampling
+from modeling.backends.sampling import GREEDY_BELOW, NOT_FINITE, Choice, Draw, Sampling
 
 
 def choose(logits: np.ndarray, draw: Draw) -> Choice:
     token = _token(logits, draw)
-    if draw.rivals is None or token == NOT_FINITE:
+    if draw.top_logprobs is None or token == NOT_FINITE:
         return Choice(token)
     total = float(logits.max() + np.log(np.exp(np.maximum(logits - logits.max(), -80)).sum()))
-    rivals: list[int] = []
-    if draw.rivals:
-        top = np.argpartition(-logits, min(draw.rivals, len(logits) - 1))[: draw.rivals]
-        rivals = top[np.argsort(-logits[top])].tolist()
-    return Choice(token, float(logits[token]) - total, tuple((id, float(logits[id]) - total) for id in rivals))
+    top_logprobs: list[int] = []
+    if draw.top_logprobs:
+        top = np.argpartition(-logits, min(draw.top_logprobs, len(logits) - 1))[: draw.top_logprobs]
+        top_logprobs = top[np.argsort(-logits[top])].tolist()
+    return Choice(token, float(logits[token]) - total, tuple((id, float(logits[id]) - total) for id in top_logprobs))
 
 
 def _token(logits: np.ndarray, draw: Draw) -> int:
@@ -31,7 +31,7 @@ def _token(logits: np.ndarray, draw: Draw) -> int:
 
 
 def candidates(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that may come next, and their weights. The likeliest has the weight 1."""
+    """Returns the tokens that may come next, and their weights. The likeliest has the weight 1."""
     tokens = np.arange(len(logits))
     if 0 < sampling.top_k < len(logits):
         tokens = np.sort(logits.argpartition(-sampling.top_k)[-sampling.top_k :])

@@ -4,44 +4,44 @@ It calls the kernels of `layer.py` in the same order, and so gives the same bits
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from modeling.backends.cpu import attention, kernels
-from modeling.backends.cpu.layer import FAMILIES, PRODUCTS
-from modeling.tree.attention import window_of
+from modeling.backends.cpu.layer import LINEARS
+from modeling.families.table import family_of, window_of
 from modeling.tree.batch import Batch
 from modeling.tree.cache import PrefixCache
 from quant.cpu.jit import float_bits, supported_isas
 from quant.cpu.linear import CpuLinear
-from quant.cpu.program import Argument, Call, Given, Program
+from quant.cpu.program import Argument, Call, Placeholder, Program
 from quant.swap import Sibling
 
 FEW_ROWS = 16  # below this, waking the other threads takes longer than a row kernel
-X, ROWS, THREADS = Given("x"), Given("rows"), Given("threads")
-SCRATCH = NORMED, NARROW, PRODUCT, Q, K, MIXED = [
-    Given(name) for name in ("normed", "narrow", "product", "q", "k", "mixed")
+X, ROWS, THREADS = Placeholder("x"), Placeholder("rows"), Placeholder("threads")
+SCRATCH = NORMED, NARROW, RESULT, Q, K, MIXED = [
+    Placeholder(name) for name in ("normed", "narrow", "result", "q", "k", "mixed")
 ]
-LAYOUT = [Given(name) for name in ("fresh", "slots", "ends", "positions")]
+LAYOUT = [Placeholder(name) for name in ("fresh", "slots", "ends", "positions")]
 
 
-def is_stackable(decoder: Any) -> bool:
-    """Whether every layer has the short way, with its siblings fused."""
-    return decoder.config.model_type in FAMILIES and all(
+def is_stackable(decoder: PreTrainedModel) -> bool:
+    """Returns whether every layer has the short way, with its siblings fused."""
+    return family_of(decoder.config).cpu_fused and all(
         "forward" in vars(layer)
         and all(
             isinstance(layer.get_submodule(name), CpuLinear if name.endswith(("o_proj", "down_proj")) else Sibling)
-            for name in PRODUCTS
+            for name in LINEARS
         )
         for layer in decoder.layers
     )
 
 
 class Stack:
-    def __init__(self, decoder: Any, cache: PrefixCache, between_layers: Callable[[], None]) -> None:
+    def __init__(self, decoder: PreTrainedModel, cache: PrefixCache, between_layers: Callable[[], None]) -> None:
         """`between_layers` may change torch's threads. It is called in passes of many rows, which take long."""
         self._decoder, self._config, self._between_layers = decoder, decoder.config, between_layers
         self._width = 0  # of a row of scratch
@@ -78,38 +78,38 @@ class Stack:
         return self._decoder.norm(x)
 
     def _rows(self, builder: type, *arguments: Argument) -> None:
-        self._calls.append((kernels.compiled(builder), Given("row_threads"), arguments))
+        self._calls.append((kernels.compiled(builder), Placeholder("row_threads"), arguments))
 
-    def _norm(self, norm: Any, x: Given, out: Given, rows: Given = ROWS) -> None:
+    def _norm(self, norm: nn.RMSNorm, x: Placeholder, out: Placeholder, rows: Placeholder = ROWS) -> None:
         eps = float_bits(self._config.rms_norm_eps)
         self._rows(kernels.Norm, x, norm.weight.data_ptr(), out, eps, rows, len(norm.weight))
 
-    def _multiply(self, linear: CpuLinear, x: Given) -> int:
-        """Into PRODUCT. Returns the stride of its rows."""
+    def _multiply(self, linear: CpuLinear, x: Placeholder) -> int:
+        """Adds a matmul that writes to RESULT, and returns the stride of its rows."""
         if linear.bf16_inputs:
             self._rows(kernels.Narrow, x, x := NARROW, ROWS, linear.in_features)
-        self._calls.append((linear.gemm, THREADS, linear.arguments(x, PRODUCT, ROWS)))
+        self._calls.append((linear.gemm, THREADS, linear.arguments(x, RESULT, ROWS)))
         self._width = max(self._width, linear.in_features, linear.padded_rows)
         return linear.padded_rows
 
-    def _add(self, linear: CpuLinear, x: Given) -> None:
-        self._rows(kernels.Add, PRODUCT, X, self._multiply(linear, x), ROWS, linear.out_features)
+    def _add(self, linear: CpuLinear, x: Placeholder) -> None:
+        self._rows(kernels.Add, RESULT, X, self._multiply(linear, x), ROWS, linear.out_features)
 
-    def _attention(self, layer: Any, cache: PrefixCache) -> None:
+    def _attention(self, layer: GradientCheckpointingLayer, cache: PrefixCache) -> None:
         own, heads, kv_heads = layer.self_attn, self._config.num_attention_heads, self._config.num_key_value_heads
         dim, q_width, kv_width = own.head_dim, heads * own.head_dim, kv_heads * own.head_dim
         self._norm(layer.input_layernorm, X, NORMED)
         stride = self._multiply(own.q_proj.fused, NORMED)
-        for name, x, out, count in (("q", PRODUCT, Q, heads), ("k", PRODUCT + 4 * q_width, K, kv_heads)):
+        for name, x, out, count in (("q", RESULT, Q, heads), ("k", RESULT + 4 * q_width, K, kv_heads)):
             if norm := getattr(own, f"{name}_norm", None):
-                self._rows(kernels.Scatter, x, x := MIXED, Given("in_order"), stride, ROWS, count * dim)
-                self._norm(norm, x, x, Given(f"{name}_rows"))
+                self._rows(kernels.Scatter, x, x := MIXED, Placeholder("in_order"), stride, ROWS, count * dim)
+                self._norm(norm, x, x, Placeholder(f"{name}_rows"))
             sizes = count * dim if norm else stride, count * dim, count, ROWS, dim
-            self._rows(kernels.Rotate, x, Given("cos"), Given("sin"), out, *sizes)
+            self._rows(kernels.Rotate, x, Placeholder("cos"), Placeholder("sin"), out, *sizes)
         keys, values = (cache.reserve((0, id(own), name), torch.empty(0, kv_heads, dim)).data_ptr() for name in "kv")
-        self._rows(kernels.Scatter, K, keys, Given("targets"), kv_width, ROWS, kv_width)
+        self._rows(kernels.Scatter, K, keys, Placeholder("targets"), kv_width, ROWS, kv_width)
         self._rows(
-            kernels.Scatter, PRODUCT + 4 * (q_width + kv_width), values, Given("targets"), stride, ROWS, kv_width
+            kernels.Scatter, RESULT + 4 * (q_width + kv_width), values, Placeholder("targets"), stride, ROWS, kv_width
         )
         window = window_of(own) or attention.NO_WINDOW
         arguments: list[Argument] = [Q, keys, values, MIXED, *LAYOUT, q_width, kv_width, kv_width, ROWS, window]
@@ -117,8 +117,8 @@ class Stack:
         self._calls.append((kernel, THREADS, [*arguments, float_bits(own.scaling)]))
         self._add(own.o_proj, MIXED)
 
-    def _mlp(self, layer: Any) -> None:
+    def _mlp(self, layer: GradientCheckpointingLayer) -> None:
         self._norm(layer.post_attention_layernorm, X, NORMED)
         stride, width = self._multiply(layer.mlp.gate_proj.fused, NORMED), layer.mlp.down_proj.in_features
-        self._rows(kernels.Swiglu, PRODUCT, PRODUCT + 4 * width, MIXED, stride, stride, ROWS, width)
+        self._rows(kernels.Swiglu, RESULT, RESULT + 4 * width, MIXED, stride, stride, ROWS, width)
         self._add(layer.mlp.down_proj, MIXED)

@@ -32,7 +32,7 @@ def _shape(q: Tensor, k: Tensor, block: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class TreeAttend:
-    """All tensors are int32, and `inputs.py` says what they hold."""
+    """Attends over a tree. All tensors are int32, and `inputs.py` says what they hold."""
 
     fresh: Tensor
     slots: Tensor
@@ -93,7 +93,10 @@ class _Differentiable(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class DecodeAttend:
-    """No shape and no launch depends on the length of a reply, so a graph can hold it."""
+    """Attends for one new token of each reply.
+
+    No shape and no launch depends on the length of a reply, so a graph can hold it.
+    """
 
     table: Tensor  # the slot of each place
     paths: tuple[Tensor, ...]  # for each reply: its token's position, and the three rows of `Batch.runs`

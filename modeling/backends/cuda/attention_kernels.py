@@ -79,7 +79,10 @@ def query_gradient_kernel(
     q, k, v, out, d_out, d_q, log_sums, deltas, fresh, slots, ends, positions, starts, blocks, queries, window, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Also writes `deltas`, each query's sum of out * d_out, for the next kernel."""
+    """Computes the queries' gradients.
+
+    It also writes `deltas`, each query's sum of out * d_out, for the next kernel.
+    """
     block, head = tl.program_id(0), tl.program_id(1)
     kv_head = head // (HEADS // KV_HEADS)
     rows, places, expired = _queries(block * BLOCK, fresh, positions, queries, window, BLOCK)

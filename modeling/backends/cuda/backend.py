@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import triton.testing
@@ -18,13 +18,13 @@ from modeling.backends.cuda.graphs import Buckets, Graphs, Replay
 from modeling.backends.cuda.inputs import Inputs, KernelAttention
 from modeling.backends.cuda.linears import FP4Linears, join_dense
 from modeling.backends.cuda.stack import Stack, is_stackable
-from modeling.placement import GPU_BATCH_TOKENS, default_cache_bytes
-from modeling.sampling import Choice, Draw
+from modeling.backends.placement import GPU_BATCH_TOKENS, default_cache_bytes
+from modeling.backends.sampling import Choice, Draw
 from modeling.tree.attention import Attention, Heads, TiledAttention
 from modeling.tree.cache import PrefixCache
 from modeling.tree.decoder import Decoder
 from quant.gpu.tuning import Tuner
-from quant.layers import StoredFP4
+from quant.layers import LinearLayer, StoredFP4
 from quant.swap import joined_bias
 
 
@@ -40,9 +40,9 @@ class CudaBackend(Backend):
     def computes_in_fp32(self, engine: EngineSettings) -> bool:
         return engine.activations == "fp32"
 
-    def linear(self, layers: Sequence[Any], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None:
-        if isinstance(layers[0], StoredFP4):
-            return self._fp4.build([layer.fp4.to(self.device) for layer in layers], joined_bias(layers), engine, dtype)
+    def linear(self, layers: Sequence[LinearLayer], engine: EngineSettings, dtype: torch.dtype) -> nn.Linear | None:
+        if weights := [layer.fp4.to(self.device) for layer in layers if isinstance(layer, StoredFP4)]:
+            return self._fp4.build(weights, joined_bias(layers), engine, dtype)
         return join_dense(layers) if layers[1:] else None
 
     @functools.cached_property
@@ -87,7 +87,7 @@ class CudaBackend(Backend):
             inputs = Inputs(decoder.heads, self.device)
             return Graphs(stack, inputs, cache.capacity if cache else 0, self.buckets, self._capturing())
 
-        if engine.cuda_graphs is False and not cache:  # as for a chat model's side passes, which is no news
+        if engine.cuda_graphs is False and not cache:  # as in a chat model's other passes, so it is not reported
             return stack
         return self.shortcuts.attempt("CUDA graphs", graphs, check, engine.cuda_graphs) or stack
 
@@ -119,11 +119,11 @@ class CudaBackend(Backend):
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
         return sampling.sample(logits, draws)
 
-    def calibrating(self) -> AbstractContextManager[Any]:
+    def calibrating(self) -> AbstractContextManager[object]:
         return self.autocast(True)
 
     def cache_bytes(self, token_bytes: int, least_mb: int) -> int:
-        """A GPU that strangers have filled gets a smaller cache, and no error."""
+        """Returns the size of a cache. A GPU that other processes have filled gets a smaller one, and no error."""
         wanted = min(default_cache_bytes(token_bytes, self.device_bytes()), self.free_bytes() // 2)
         return max(least_mb << 20, wanted)
 

@@ -16,7 +16,7 @@ TOKEN_ROWS = 7  # the most numbers that describe one token
 
 @dataclass(frozen=True)
 class Loaded:
-    """A batch on the device. The next one that the same `Inputs` load overwrites it."""
+    """Holds a batch on the device. The next one that the same `Inputs` load overwrites it."""
 
     tokens: Tensor
     positions: Tensor
@@ -31,7 +31,7 @@ class Inputs:
         self._decoding: Layout | None = None  # the one whose slots the buffer "table" holds
 
     def reserve(self, tokens: int, places: int) -> None:
-        """After this, no buffer moves for a batch of up to so many tokens and places."""
+        """Allocates the buffers, so that none moves for a batch of up to so many tokens and places."""
         query_blocks = cdiv(tokens, self._block)
         sizes = {"tokens": TOKEN_ROWS * _aligned(tokens), "starts": query_blocks + 1}
         sizes |= dict.fromkeys(("table", "slots", "ends", "positions"), places)
@@ -76,13 +76,19 @@ class Inputs:
 
 
 def _aligned(count: int) -> int:
-    """Triton compiles a kernel again for each pointer that is not a multiple of 16 bytes."""
+    """Rounds up to a multiple of four.
+
+    Triton compiles a kernel again for each pointer that is not a multiple of 16 bytes.
+    """
     return 4 * cdiv(count, 4)
 
 
 @dataclass(frozen=True)
 class KernelAttention:
-    """For a model's own layers. Each batch has buffers of its own, which a backward pass may still need."""
+    """Supplies attention to a model's own layers.
+
+    Each batch has buffers of its own, which a backward pass may still need.
+    """
 
     heads: Heads
     device: torch.device

@@ -6,7 +6,7 @@ The interpreter runs neither inline assembly nor BF16 arithmetic, so give it mod
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import triton.language as tl
@@ -22,21 +22,29 @@ from quant.gpu.tuning import Tuner
 _convert, _patch_once = interpreter.InterpreterBuilder.create_fp_to_fp, functools.cache(interpreter._patch_lang)
 
 
-def _convert_rightly(builder: Any, source: Any, target: Any, rounding: Any) -> Any:
-    """The interpreter's own rounding to FP8 drops a carry into the exponent, which halves the number."""
+def _convert_rightly(
+    builder: interpreter.InterpreterBuilder, source: interpreter.TensorHandle, target: tl.dtype, rounding: object
+) -> interpreter.TensorHandle:
+    """Converts as a GPU does.
+
+    The interpreter's own rounding to FP8 drops a carry into the exponent, which halves the number.
+    """
     if target.scalar != tl.float8e4nv:
         return _convert(builder, source, target, rounding)
     rounded = torch.from_numpy(source.data).to(torch.float8_e4m3fn)
     return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), target.scalar)
 
 
-def _call_quickly(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """The interpreter patches the whole language again at each call inside a kernel, which takes most of its time."""
+def _call_quickly(function: interpreter.InterpretedFunction, *args: object, **kwargs: object) -> object:
+    """Calls a kernel's helper function.
+
+    The interpreter patches the whole language again at each call inside a kernel, which takes most of its time.
+    """
     _patch_once(function.fn)
     return function.rewrite()(*args, **kwargs)
 
 
-def mend_interpreter() -> None:
+def patch_interpreter() -> None:
     interpreter.InterpreterBuilder.create_fp_to_fp = _convert_rightly
     interpreter.InterpretedFunction.__call__ = _call_quickly
 
@@ -48,7 +56,7 @@ class InterpretedBackend(CudaBackend):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
         self._host = CpuBackend()
-        mend_interpreter()
+        patch_interpreter()
 
     @functools.cached_property
     def _fp4(self) -> FP4Linears:
@@ -60,7 +68,10 @@ class InterpretedBackend(CudaBackend):
         return time.perf_counter() - started
 
     def _capturing(self) -> Callable[[Callable[[], Tensor]], Replay]:
-        """Like a graph, `compute` holds the tensors and the Python values of its capture, and sees nothing later."""
+        """Returns a stand-in for capturing.
+
+        Like a graph, `compute` holds the tensors and the Python values of its capture, and sees nothing later.
+        """
         return lambda compute: compute
 
     def cache_bytes(self, token_bytes: int, least_mb: int) -> int:

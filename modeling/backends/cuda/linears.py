@@ -1,9 +1,8 @@
 """Builds a GPU's linear layers. Each way to multiply FP4 weights is checked once for each shape."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from conf.schema import EngineSettings
 from modeling.backends.shortcuts import Shortcuts, check_close
 from quant.gpu.linear import Tile, TorchFP4Linear, TritonFP4Linear
 from quant.gpu.tuning import Tuner
-from quant.layers import matrix
+from quant.layers import LinearLayer, matrix
 from quant.nvfp4 import FP4Weight
 from quant.swap import joined_bias
 
@@ -21,13 +20,13 @@ ROUNDING, FP8_ROUNDING = 0.01, 0.06  # relative errors of one matmul
 
 @dataclass(frozen=True)
 class Proven:
-    """What passed its check on the first layer of a shape."""
+    """Holds what passed its check on the first layer of a shape."""
 
     tiles: dict[int, Tile]
     fp8: bool
 
 
-def join_dense(layers: Sequence[Any]) -> nn.Linear:
+def join_dense(layers: Sequence[LinearLayer]) -> nn.Linear:
     """Returns one frozen layer, so that q, k and v, or gate and up, are one matmul."""
     weight, bias = torch.cat([matrix(layer) for layer in layers]), joined_bias(layers)
     joined = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
@@ -40,7 +39,7 @@ def join_dense(layers: Sequence[Any]) -> nn.Linear:
 class FP4Linears:
     def __init__(self, shortcuts: Shortcuts, tuner: Tuner, has_assembly: bool) -> None:
         self._shortcuts, self._tuner, self._has_assembly = shortcuts, tuner, has_assembly
-        self._proven: dict[Any, Proven | None] = {}
+        self._proven: dict[Hashable, Proven | None] = {}
 
     @torch.no_grad()
     def build(

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from modeling.sampling import GREEDY_BELOW, NOT_FINITE, Choice, Draw
+from modeling.backends.sampling import GREEDY_BELOW, NOT_FINITE, Choice, Draw
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
     tokens = _tokens(_penalised(logits, draws), draws)
-    if all(draw.rivals is None for draw in draws):
+    if all(draw.top_logprobs is None for draw in draws):
         return [Choice(token) for token in tokens.tolist()]
     everything = logits.log_softmax(-1)
     own = everything.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
-    top = everything.topk(min(max(draw.rivals or 0 for draw in draws), logits.shape[1]))
+    top = everything.topk(min(max(draw.top_logprobs or 0 for draw in draws), logits.shape[1]))
     rows = zip(draws, tokens.tolist(), own.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
     return [
         Choice(token)
-        if draw.rivals is None or token == NOT_FINITE
-        else Choice(token, logprob, tuple(zip(ids, values, strict=True))[: draw.rivals])
+        if draw.top_logprobs is None or token == NOT_FINITE
+        else Choice(token, logprob, tuple(zip(ids, values, strict=True))[: draw.top_logprobs])
         for draw, token, logprob, ids, values in rows
     ]
 
@@ -35,9 +35,11 @@ def _penalised(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 def _tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     largest, tokens = logits.max(-1)
     if any(draw.sampling.temperature >= GREEDY_BELOW for draw in draws):
-        asked = [(s.temperature, s.top_k, s.top_p, s.min_p, d.uniform) for d in draws for s in [d.sampling]]
+        options = [
+            (d.sampling.temperature, d.sampling.top_k, d.sampling.top_p, d.sampling.min_p, d.uniform) for d in draws
+        ]
         # The copy does not wait for the forward pass, so the launches below are queued while that still runs.
-        on_device = torch.tensor(asked, dtype=torch.float64).to(logits.device, non_blocking=True)
+        on_device = torch.tensor(options, dtype=torch.float64).to(logits.device, non_blocking=True)
         temperature, top_k, top_p, min_p, uniform = on_device.T[..., None]
         weights = ((logits - largest[:, None]) / temperature.clamp(min=GREEDY_BELOW).float()).clamp(min=-80).exp()
         if any(draw.sampling.top_k or draw.sampling.top_p < 1 for draw in draws):

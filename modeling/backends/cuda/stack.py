@@ -4,37 +4,36 @@ It calls each linear layer as it is, so FP4 weights and adapters work alike. It 
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from modeling.backends.cuda import layers
 from modeling.backends.cuda.inputs import Inputs, Loaded
-from modeling.tree.attention import window_of
+from modeling.families.table import family_of, window_of
 from modeling.tree.batch import Batch
 from modeling.tree.cache import PrefixCache
 from modeling.tree.decoder import Decoder
 
-FAMILIES = "llama", "mistral", "qwen2", "qwen3", "gemma3_text"
 ACTIVATIONS = {"silu": False, "gelu_pytorch_tanh": True}  # whether it is GELU
 
 
-def is_stackable(decoder: Any) -> bool:
-    if decoder.config.model_type not in FAMILIES or _activation(decoder.config) not in ACTIVATIONS:
+def is_stackable(decoder: PreTrainedModel) -> bool:
+    if not family_of(decoder.config).cuda_fused or _activation(decoder.config) not in ACTIVATIONS:
         return False
     plain_norms = all(type(x).__name__.endswith("RMSNorm") for n, x in decoder.named_modules() if n.endswith("norm"))
     # These two change their angles with the longest position, which they read back from the device.
     return plain_norms and not any(word in str(decoder.rotary_emb.rope_type) for word in ("dynamic", "longrope"))
 
 
-def _activation(config: Any) -> str:
-    return config.hidden_activation if config.model_type == "gemma3_text" else config.hidden_act
+def _activation(config: PreTrainedConfig) -> str:
+    return getattr(config, family_of(config).activation_key)
 
 
 @dataclass(frozen=True)
 class Layer:
-    module: Any
+    module: GradientCheckpointingLayer
     before_attention: Tensor  # the FP32 gains of its norms
     of_heads: layers.Gains
     after_attention: Tensor | None
@@ -47,7 +46,7 @@ class Stack:
     def __init__(self, decoder: Decoder, cache: PrefixCache | None) -> None:
         self._module, self._heads, self._cache = decoder.module, decoder.heads, cache
         config = decoder.module.config
-        self._is_gemma, self._eps = config.model_type == "gemma3_text", config.rms_norm_eps
+        self._is_gemma, self._eps = family_of(config).gemma_layers, config.rms_norm_eps
         self._gelu = ACTIVATIONS[_activation(config)]
         self._layers = [self._describe(layer) for layer in decoder.module.layers]
         self._final_gain = self._gain(decoder.module.norm)
@@ -75,7 +74,7 @@ class Stack:
             delta_gain = layer.after_mlp
         return layers.add_norm(x, delta, delta_gain, self._final_gain, eps)
 
-    def _pools(self, attention: Any, x: Tensor) -> list[Tensor]:
+    def _pools(self, attention: nn.Module, x: Tensor) -> list[Tensor]:
         """Returns where a layer's keys and values lie. Without a cache, that is room for this pass alone."""
         shape = self._heads.keys, self._heads.dim
         if not self._cache:
@@ -83,15 +82,15 @@ class Stack:
         like = x.new_empty(0, *shape)
         return [self._cache.reserve((0, id(attention), name), like) for name in "kv"]
 
-    def _describe(self, layer: Any) -> Layer:
+    def _describe(self, layer: GradientCheckpointingLayer) -> Layer:
         own, gain = layer.self_attn, self._gain
         first, second = gain(layer.input_layernorm), gain(layer.post_attention_layernorm)
-        of_heads = (gain(own.q_norm), gain(own.k_norm)) if hasattr(own, "q_norm") else (None, None)
+        of_heads = (gain(own.q_norm), gain(own.k_norm)) if family_of(own.config).head_norms else (None, None)
         if not self._is_gemma:
             return Layer(layer, first, of_heads, None, second, None, ())
         before_mlp, after_mlp = gain(layer.pre_feedforward_layernorm), gain(layer.post_feedforward_layernorm)
         return Layer(layer, first, of_heads, second, before_mlp, after_mlp, (own.layer_type,))
 
-    def _gain(self, norm: Any) -> Tensor:
+    def _gain(self, norm: nn.RMSNorm) -> Tensor:
         weight = norm.weight.detach().to(torch.float32)
         return 1 + weight if self._is_gemma else weight

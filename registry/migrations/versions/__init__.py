@@ -1,0 +1,1 @@
+"""The revisions of the registry's tables, one in each file."""

@@ -1,0 +1,1 @@
+"""Finds the Ray cluster for a command, and runs the embedded one."""

@@ -1,0 +1,105 @@
+"""Commands that only read: `status`, `preferences` and `settings`. They need no cluster."""
+
+import itertools
+import shlex
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from rich.table import Table
+
+from apps.cluster import connection
+from apps.result import Result, mebibytes, milliseconds, table
+from conf.errors import InputError
+from conf.load import walk
+from conf.schema import Settings
+from load_tests.runner import LOCUSTFILE
+from registry.preferences import Preferences
+from registry.stores import Stores
+from registry.submission import Status, Submission
+
+
+def submissions_table(submissions: Sequence[Submission]) -> Table:
+    def row(submission: Submission) -> list[object]:
+        figures = submission.figures
+        check, fidelity, scores = figures.get("stress"), figures.get("fidelity", {}), figures.get("quality", {})
+        latencies = (milliseconds(check["percentiles_ms"] if check else {}, key) for key in ("p50", "p95", "p99"))
+        quality = scores.get("accuracy", scores.get("reward")), fidelity.get("agreement", fidelity.get("psnr"))
+        status = f"{submission.status} (flagged)" if submission.flag else submission.status
+        return [
+            submission.id,
+            *quality,
+            mebibytes(figures.get("size_bytes")),
+            *latencies,
+            check["verdict"] if check else None,
+            status,
+        ]
+
+    header = "id", "accuracy or reward", "agreement or PSNR", "size", "p50 ms", "p95 ms", "p99 ms", "verdict", "status"
+    return table(header, map(row, submissions))
+
+
+def reasons(submissions: Sequence[Submission]) -> list[str]:
+    """Returns a line for each submission that needs attention, saying why."""
+    troubled = (s for s in submissions if s.flag or s.status in (Status.INACTIVE, Status.FAILED))
+    return [f"{s.id}: {s.flag or s.reason}" for s in troubled]
+
+
+def one(submission: Submission, good: bool = True, *more: str | Table) -> Result:
+    display = [submissions_table([submission]), submission.flag or submission.reason, *more]
+    return Result(submission.to_json(), display, 0 if good else 1)
+
+
+def status() -> Result:
+    registry = Stores.from_environment().registry()
+    submissions, head = registry.find(), connection.service()
+    url = (registry.entry("service") or {}).get("url")
+    url = url if url and (head or connection.has_address()) and _answers(url) else None
+    data: dict[str, object] = {
+        "url": url,
+        "locustfile": str(LOCUSTFILE),
+        "submissions": [s.to_json() for s in submissions],
+    }
+    lines = [f"The service is at {url}." if url else "The service is down: `seatrial up` starts it."]
+    if url:
+        lines.append(f"`locust -f {shlex.quote(str(LOCUSTFILE))}` loads it.")
+    if head:
+        data["ray"] = {
+            "address": head.address,
+            "jobs_url": head.jobs_url,
+            "token_file": str(connection.token_file()),
+        }
+        lines.append(f"Ray's job API is at {head.jobs_url}, and its token in {connection.token_file()}.")
+    kept = [submission for submission in submissions if submission.status != Status.TORNDOWN]
+    return Result(data, [*lines, submissions_table(kept), *reasons(kept)] if kept else lines)
+
+
+def preferences(name: str, out: str) -> Result:
+    lines = Preferences(Stores.from_environment().registry().engine).lines(name)
+    if not (first := next(lines, None)):
+        raise InputError(f"No preference vote on {name} has its text: submit it with chat.keep_text=true.")
+    with (path := Path(out).expanduser().absolute()).open("x", encoding="utf-8") as file:
+        count = 0
+        for line in itertools.chain([first], lines):
+            file.write(line)
+            count += 1
+    return Result({"file": str(path), "pairs": count}, [f"{count} pairs are in {path}."])
+
+
+def _answers(url: str) -> bool:
+    address = urlsplit(url)
+    try:
+        socket.create_connection((address.hostname, address.port or 80), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def settings() -> Result:
+    rows = [(key, value, rules.help) for key, rules, value in walk(Settings())]
+    shown = table(
+        ["key", "default", ""],
+        ((key, None if value is None else str(value), text) for key, value, text in rows),
+    )
+    return Result({key: value for key, value, _ in rows}, [shown])

@@ -1,0 +1,134 @@
+"""Commands on the service and on stored submissions."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+
+from apps.cluster import connection
+from apps.commands import overview
+from apps.result import Result, milliseconds, table
+from conf.errors import InputError
+from conf.load import flatten, override
+from conf.schema import Settings
+from registry.stores import Stores
+from registry.submission import Status
+from serve import service
+from serve.control import applications
+from serve.control.fleet import Fleet, Service, WrongStatusError
+
+log = logging.getLogger("seatrial")
+logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
+
+
+def is_lasting() -> bool:
+    return connection.has_address() or connection.service() is not None
+
+
+def check_address(settings: Settings) -> None:
+    """Checks the endpoint's address early. On a lasting cluster the port may be our own, which only it can tell."""
+    if not is_lasting():
+        service.check_address(settings.serve)
+
+
+@contextlib.contextmanager
+def fleet_for(settings: Settings) -> Iterator[Fleet]:
+    check_address(settings)
+    with connection.connected() as lasting:
+        yield service.join(Stores.from_environment(), settings, supervised=lasting)
+
+
+def up(settings: Settings) -> Result:
+    stores = Stores.from_environment()
+    stores.registry()  # a registry that does not open must not leave a cluster behind
+    with contextlib.ExitStack() as on_failure:
+        with connection.starting_alone():
+            if not is_lasting():
+                service.check_address(settings.serve)
+                on_failure.callback(connection.stop_service)
+                connection.start_service()
+        with connection.connected():
+            fleet = service.join(stores, settings, supervised=True)
+            running, defaults = flatten(fleet.service.settings), flatten(Settings())
+            if ignored := [
+                key for key, value in flatten(settings).items() if value not in (running[key], defaults[key])
+            ]:
+                raise InputError(f"The service is already up, with another {ignored[0]}: run `seatrial down` first.")
+            applications.wait_for(applications.SUPERVISOR, settings.serve.start_timeout_s)
+            _wait_for_replicas(fleet, settings.serve.start_timeout_s)
+        on_failure.pop_all()
+    return overview.status()
+
+
+def _wait_for_replicas(fleet: Fleet, timeout_s: float) -> None:
+    """Waits for the supervisor to start the deployed submissions, or to deactivate those that cannot start."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        running = applications.running()
+        late = [s.id for s in fleet.registry.find([Status.DEPLOYED]) if running.get(s.application) != "RUNNING"]
+        if not late:
+            return
+        if time.monotonic() > deadline:
+            log.warning(f"Still starting: {', '.join(late)}.")
+            return
+        time.sleep(0.3)
+
+
+def down() -> Result:
+    head = connection.service()
+    if connection.has_address() and not (head and os.environ["RAY_ADDRESS"] == head.address):
+        with connection.connected():
+            service.leave()
+    else:
+        connection.stop_service()
+    Stores.from_environment().registry().set_entry("service", None)
+    return overview.status()
+
+
+def _with_overrides(id: str, overrides: list[str], action: str) -> Settings:
+    submission = Stores.from_environment().registry().get(id)
+    if submission.status not in (Status.DEPLOYED, Status.INACTIVE):
+        raise WrongStatusError.of(submission, action)
+    return override(submission.settings, overrides)
+
+
+def stress(id: str, overrides: list[str]) -> Result:
+    settings = _with_overrides(id, overrides, "stress-checked")
+    with fleet_for(settings) as fleet:
+        submission = fleet.stress(id, settings)
+    if not settings.sweep:
+        check = submission.figures["stress"]
+        lines = (
+            f"This check: {check['verdict']}; {check['reason']}.",
+            f"Its samples are in {check['samples']}.",
+        )
+        return overview.one(submission, check["verdict"] == "pass", *lines)
+    sweep = submission.figures["sweep"]
+    rows = (
+        [
+            f"{r['rate']:.3g}",
+            *(milliseconds(r["percentiles_ms"], p) for p in ("p50", "p95")),
+            r["failures"],
+            r["verdict"],
+        ]
+        for r in sorted(sweep["rounds"], key=lambda r: r["rate"])
+    )
+    rounds = table(["requests/s", "p50 ms", "p95 ms", "failures", "verdict"], rows)
+    return overview.one(submission, bool(sweep["max_rate"]), rounds, sweep["summary"])
+
+
+def redeploy(id: str, overrides: list[str]) -> Result:
+    settings = _with_overrides(id, overrides, "redeployed")
+    with fleet_for(settings) as fleet:
+        submission = fleet.redeploy(id, settings)
+    return overview.one(submission, submission.status == Status.DEPLOYED)
+
+
+def retire(id: str, action: str) -> Result:
+    """Deactivates or tears down. With the service down, only the registry and the artifacts change."""
+    stores = Stores.from_environment()
+    stores.registry().get(id)
+    with connection.connected() if is_lasting() else contextlib.nullcontext():
+        fleet = Fleet(stores, service.current() or Service("", {}))
+        return overview.one(getattr(fleet, action)(id))

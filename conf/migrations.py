@@ -1,0 +1,21 @@
+"""Renames settings. Old keys keep working in stored runs and submissions, in YAML files and on the command line.
+
+To rename a key, change its field in `schema.py` and add it to `RENAMED`. Never give an old key a new meaning.
+"""
+
+RENAMED: dict[str, str] = {}  # old key -> the key that replaced it, oldest first
+
+
+def current_key(key: str) -> str:
+    for old, new in RENAMED.items():
+        if key == old:
+            key = new
+    return key
+
+
+def original_key(key: str) -> str:
+    """Returns the key's first spelling, for hashes that must stay the same when it is renamed."""
+    for old, new in reversed(RENAMED.items()):
+        if key == new:
+            key = old
+    return key

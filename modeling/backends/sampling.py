@@ -1,0 +1,42 @@
+"""What a reply asks of the sampler, and what it gets back. No tensors here."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+NOT_FINITE = -1  # in place of a token, where the logits were not finite
+GREEDY_BELOW = 1e-5  # a temperature
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The filters keep what transformers' warpers of the same names keep."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+@dataclass(frozen=True)
+class Draw:
+    sampling: Sampling
+    counts: Counter[int]  # of the reply's tokens so far
+    uniform: float  # in [0, 1): it picks among the candidates, in the order of their ids
+    top_logprobs: int | None = None  # how many of the likeliest tokens to report; None for no log-probabilities at all
+
+    def penalties(self) -> dict[int, float]:
+        presence, frequency = self.sampling.presence_penalty, self.sampling.frequency_penalty
+        if not (presence or frequency):
+            return {}
+        return {token: presence + frequency * count for token, count in self.counts.items()}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Log-probabilities are under the model itself, before any temperature, penalty or filter."""
+
+    token: int
+    logprob: float = 0.0
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its log-probability

@@ -1,0 +1,192 @@
+"""Writes the self-contained BF16 and FP4 folders that replicas load."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from conf.errors import CheckError, InputError
+from conf.schema import EngineSettings, QuantSettings
+from modeling.backends.select import default_backend
+from modeling.export import gate
+from modeling.export.reload import record_examples
+from modeling.export.report import GateReport, KeptDense, Quantization
+from modeling.folder.manifest import FILE, Manifest
+from modeling.folder.source import BASE, Source, stored_source
+from modeling.kinds.base import Fidelity, Kind, Model
+from modeling.kinds.lookup import batches, kind_named, load_model, outputs, uncached
+from modeling.kinds.samples import Samples, shipped_samples
+from quant import checkpoint
+from quant.nvfp4 import FP4Weight
+from quant.quantize import dense_layers, quantize
+
+HELD_OUT = 64  # most calibration samples set aside to choose a method; the gate's samples play no part in that
+WORST_BLOCKS = 4
+
+log = logging.getLogger("seatrial")
+
+
+@dataclass(frozen=True)
+class Quantized:
+    weights: dict[str, FP4Weight]  # by layer; empty where none may go back to BF16
+    details: Quantization | None
+
+    def within(self, blocks: list[str]) -> dict[str, FP4Weight]:
+        prefixes = tuple(f"{block}." for block in blocks)
+        return {name: weight for name, weight in self.weights.items() if name.startswith(prefixes)}
+
+
+@dataclass(frozen=True)
+class Export:
+    """Writes one model into a self-contained folder."""
+
+    source: Source
+    kind: str
+    samples: Samples
+    add_companions: Callable[[Path], None] = lambda folder: None
+    base_apart: bool = False  # the base gets a folder of its own, which is the same whatever the adapter
+    vary: gate.Vary | None = None  # gives the gate more requests than the samples hold
+    activations: str = "bf16"  # those that the FP4 model will be served with
+
+    def to_bf16(self, out: Path) -> None:
+        with _new_folder(out) as folder:
+            if self.base_apart:
+                self._base(folder)._write_bf16(folder / BASE)
+            else:
+                self._write_bf16(folder)
+            self._seal(folder)
+
+    def to_fp4(self, out: Path, settings: QuantSettings) -> GateReport:
+        """Writes the FP4 folder. If the model fails the gate, it raises CheckError and leaves no `out`."""
+        with _new_folder(out) as folder:
+            if self.base_apart:  # its FP4 form must be the same for every adapter, so no block is kept for this one
+                (weights := folder.parent / "scratch" / BASE).mkdir(parents=True)
+                details = self._base(folder)._write_fp4(weights, settings)[1].details
+                weights.replace(folder / BASE)
+                self._write_bf16(folder.parent / "bf16")
+                dense, quantized = self._load(folder.parent / "bf16"), Quantized({}, details)
+            else:
+                dense, quantized = self._write_fp4(folder, settings)
+            report = self._pass_gate(dense, quantized, folder, settings)
+            del dense
+            self._seal(folder)
+        return report
+
+    def _pass_gate(self, dense: Model, quantized: Quantized, folder: Path, settings: QuantSettings) -> GateReport:
+        """Runs the gate. Where the model in `folder` falls short, it is written again with its worst blocks in BF16."""
+
+        def measure() -> Fidelity:
+            return gate.measure(self._kind, dense, self._load(folder), self.samples.validation, self.vary, settings)
+
+        if not (fidelity := measure()).breaches(settings):
+            return GateReport(fidelity, quantized.details)
+        harm = gate.harm_by_block(
+            self._kind, dense, self._load(folder), self.samples.calibration or self.samples.validation
+        )
+        sizes = {block: sum(w.packed.numel() for w in quantized.within([block]).values()) for block in harm}
+        first, kept = fidelity, list[str]()
+        for share in (settings.max_dense_share / 2, settings.max_dense_share):
+            if (worst := gate.worst_within(harm, sizes, share)) in ([], kept):
+                continue
+            log.info(f"FP4 falls short, with {fidelity}. Trying again with {len(worst)} blocks in BF16.")
+            kept, layers = worst, quantized.within(worst)
+            shutil.rmtree(folder)
+            source = stored_source(folder.parent / "bf16")
+            rest = {name: weight for name, weight in quantized.weights.items() if name not in layers}
+            self._kind.write(source, self._kind.stored(source), rest, folder)
+            if not (fidelity := measure()).breaches(settings):
+                kept_share = sum(sizes[block] for block in kept) / sum(sizes.values())
+                assert quantized.details
+                reasons = quantized.details.dense_layers | dict.fromkeys(kept, "the gate failed with it in FP4")
+                details = replace(quantized.details, dense_layers=reasons)
+                return GateReport(fidelity, details, KeptDense(kept, kept_share, first))
+        raise CheckError(_explain(fidelity, settings, harm, kept))
+
+    @property
+    def _kind(self) -> Kind:
+        return kind_named(self.kind)
+
+    def _write_bf16(self, folder: Path) -> None:
+        self._kind.write(self.source, self._kind.dense(self.source).bfloat16(), {}, folder)
+
+    def _base(self, folder: Path) -> "Export":
+        """Writes all that is not the base to `folder`. The base is calibrated on the text that ships with Seatrial."""
+        self.source.copy_adapter(folder)
+        self.source.copy_tokenizer(folder)
+        return Export(replace(self.source, folder=self.source.weights), self.kind, shipped_samples(self.kind))
+
+    def _write_fp4(self, folder: Path, settings: QuantSettings) -> tuple[Model, Quantized]:
+        """Returns the BF16 model, and how the FP4 one was made. It uses the parent of `folder` as scratch."""
+        self._write_bf16(dense_folder := folder.parent / "bf16")
+        dense = self._load(dense_folder)
+        if checkpoint.is_fp4(self.source.network):
+            self._kind.copy(self.source, folder)
+            return dense, Quantized({}, None)
+        return dense, self._quantize(dense, stored_source(dense_folder), folder, settings)
+
+    def _quantize(self, dense: Model, source: Source, folder: Path, settings: QuantSettings) -> Quantized:
+        kind, backend = self._kind, default_backend()
+        methods = ["gptq", "search"] if settings.method == "auto" else [settings.method]
+        count = min(HELD_OUT, len(self.samples.calibration) // 5) if methods[1:] else 0
+        held_out = self.samples.calibration[:count] or self.samples.calibration
+        chosen, tokens = [], 0
+        for batch in batches(dense, self.samples.calibration[count:], min(2048, settings.calibration_tokens)):
+            chosen.append(batch)
+            if (tokens := tokens + sum(encoded.tokens for encoded in batch)) >= settings.calibration_tokens:
+                break
+
+        left_dense = dense_layers(hf_model := kind.stored(source), settings.keep_dense)
+        run = kind.calibration(source, hf_model, dense, chosen, backend)
+        candidates = quantize(hf_model, run, methods, list(left_dense), backend)
+        if not candidates[methods[0]]:
+            raise InputError(f"No layer of {self.source.base} can be quantised: {next(iter(left_dense.values()))}.")
+
+        reference, errors = outputs(dense, held_out) if methods[1:] else [], {}
+        for method, weights in candidates.items():
+            kind.write(source, kind.stored(source), weights, folder.parent / method)
+            if reference:
+                found = outputs(self._load(folder.parent / method), held_out)
+                errors[method] = kind.fidelity.of(reference, found).error
+        method = min(methods, key=lambda name: errors.get(name, 0))
+        (folder.parent / method).replace(folder)
+        return Quantized(candidates[method], Quantization(method, errors, tokens, left_dense))
+
+    def _load(self, folder: Path, activations: str | None = None) -> Model:
+        return load_model(stored_source(folder), self.kind, uncached(activations or self.activations))
+
+    def _seal(self, folder: Path) -> None:
+        self.samples.write(folder)
+        self.add_companions(folder)
+        origin = self.source.manifest or Manifest(self.kind, self.source.base, self.source.base_revision)
+        model = self._load(folder, "fp32" if default_backend().computes_in_fp32(EngineSettings()) else "bf16")
+        replace(origin, examples=record_examples(model, self.samples.validation)).write(folder)
+
+
+def _explain(fidelity: Fidelity, settings: QuantSettings, harm: dict[str, float], kept: list[str]) -> str:
+    worst = list(harm)[: len(kept) + WORST_BLOCKS]
+    tried = f" That is with {len(kept)} blocks in BF16, by quant.max_dense_share={settings.max_dense_share:g}."
+    return (
+        f"FP4 strays from BF16, with {fidelity}: {' and '.join(fidelity.breaches(settings))}.{tried if kept else ''} "
+        f"Alone, these layers hurt most: {', '.join(f'{name} ({harm[name]:.2g})' for name in worst[:WORST_BLOCKS])}. "
+        f"Keep them in BF16 with quant.keep_dense=[{','.join([*settings.keep_dense, *worst])}], or loosen the gate."
+    )
+
+
+def check_free(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        what = "holds a model" if (out / FILE).exists() else "exists"
+        raise InputError(f"{out} already {what}: name a new folder.")
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """Yields a folder that becomes `out` on success, inside a scratch folder that goes away."""
+    check_free(out)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
+        (folder := Path(scratch) / "model").mkdir()
+        yield folder
+        folder.replace(out)

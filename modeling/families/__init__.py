@@ -1,0 +1,1 @@
+"""What Seatrial can do with each transformers architecture."""

@@ -1,0 +1,1 @@
+"""Opens a model folder, and checks where it came from and what it holds."""

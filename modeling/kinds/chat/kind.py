@@ -1,0 +1,80 @@
+"""The `chat` kind, as the pipeline and the quantiser see it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from transformers import PreTrainedModel
+
+from conf.body import Body
+from conf.schema import ChatSettings, EngineSettings, Settings
+from modeling.backends.base import Backend
+from modeling.backends.placement import Footprint
+from modeling.families.table import loop_count
+from modeling.folder.source import Source
+from modeling.kinds.agreement import Agreement
+from modeling.kinds.chat.loading import REWARD, load_chat, stored_reward
+from modeling.kinds.chat.model import ChatModel
+from modeling.kinds.chat.request import ChatRequest, sample_request
+from modeling.kinds.chat.reward import RewardKind, check_reward
+from modeling.kinds.chat.shared import SharedBase, check_shareable
+from modeling.kinds.language import LanguageKind, without_blocks
+
+
+@dataclass(frozen=True)
+class TokenAgreement(Agreement):
+    """Compares next tokens. Many of them are near ties, so the gate is looser."""
+
+    default_gate: ClassVar = 0.7, 0.3
+
+
+class ChatKind(LanguageKind[ChatModel, ChatRequest]):
+    markers = ()
+    fidelity = TokenAgreement
+    fidelity_samples = 64
+
+    def request_about(self, text: str, index: int) -> Body:
+        opening, _, rest = text.partition(". ")
+        return sample_request([{"role": "user", "content": f"Go on from here: {opening}."}], rest)
+
+    def load(self, source: Source, engine: EngineSettings, backend: Backend) -> ChatModel:
+        return load_chat(source, engine, ChatSettings(), backend)
+
+    def serve(self, source: Source, settings: Settings, backend: Backend) -> ChatModel:
+        return load_chat(source, settings.engine, settings.chat, backend, stored_reward(source, settings, backend))
+
+    def footprint(self, source: Source) -> Footprint:
+        return replace(super().footprint(source), cache_setting="chat.cache_mb")
+
+    def companions(self, settings: Settings, open_model: Callable[[str], Source]) -> Callable[[Path], None]:
+        if not settings.chat.reward:
+            return super().companions(settings, open_model)
+        check_reward(reward := open_model(settings.chat.reward), settings.chat)
+        kind = RewardKind()
+        return lambda folder: kind.write(reward, kind.dense(reward), {}, folder / REWARD)
+
+    def shares_base(self, source: Source, settings: Settings) -> bool:
+        if settings.chat.share_base:
+            check_shareable(source)
+        return settings.chat.share_base
+
+    def shared_base(self, engine: EngineSettings, backend: Backend) -> SharedBase:
+        return SharedBase(engine, backend)
+
+    def calibration(
+        self,
+        source: Source,
+        hf_model: PreTrainedModel,
+        dense: ChatModel,
+        batches: Iterable[Sequence[ChatRequest]],
+        backend: Backend,
+    ) -> Callable[[], object]:
+        backbone = without_blocks(hf_model, backend).backbone
+        trees = [[request.reference or request.prompt for request in batch] for batch in batches]
+        if loop_count(hf_model.config) > 1:  # with its blocks off, a loop starts where the dense one did
+            with torch.no_grad():
+                ends = iter([x[None] for paths in trees for x in dense.backbone(paths, loops=True).states.unbind(1)])
+            backbone.decoder.norm.register_forward_hook(lambda *_: next(ends))
+        return lambda: [backbone(paths) for paths in trees]

@@ -1,0 +1,89 @@
+"""Conversations to tokens, the same in training and in serving."""
+
+import os
+import re
+from dataclasses import dataclass
+
+import jinja2
+
+from modeling.folder.source import Source
+from modeling.kinds.chat.request import Messages
+from modeling.kinds.request import RequestError, TooLongError
+from modeling.network.loading import load_config, load_tokenizer
+from modeling.tree.packing import Path
+
+# For a model that has none.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}:\n{{ m.content }}"
+    "{{ eos_token or '' if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+CHARACTERS_PER_TOKEN = 32  # text that is longer than this for each allowed token is refused without tokenising
+DEFAULT_POSITIONS = 8192
+BREAK = "\ud800"  # no valid text holds half a surrogate pair
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Holds a prompt and a reply, as one path."""
+
+    path: Path
+    start: int  # of the reply
+
+    @property
+    def reply(self) -> Path:
+        return self.path[self.start :]
+
+
+class Renderer:
+    def __init__(self, source: Source, template: str | None = None, classifier: bool = False) -> None:
+        self.tokenizer, config = load_tokenizer(source), load_config(source, classifier).get_text_config()
+        self.template = template or (None if self.tokenizer.chat_template else PLAIN_TEMPLATE)
+        self.max_positions = getattr(config, "max_position_embeddings", DEFAULT_POSITIONS)
+        self.vocabulary = config.vocab_size
+        self._core = self.tokenizer.backend_tokenizer
+        self._core.no_truncation()
+        self._core.no_padding()
+        controls = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_start = re.compile(f"(?={'|'.join(map(re.escape, controls)) or BREAK}).", re.DOTALL)
+
+    def text(self, messages: Messages, open_reply: bool) -> str:
+        """Renders the messages.
+
+        Where a message spells a control token, a BREAK cuts it in two, so that it stays text.
+        """
+        guarded = [m | {"content": self._control_start.sub(rf"\g<0>{BREAK}", m["content"])} for m in messages]
+        options = {"chat_template": self.template, "add_generation_prompt": open_reply}
+        try:
+            return self.tokenizer.apply_chat_template(guarded, tokenize=False, **options)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise RequestError(("messages",), f"do not suit the model's chat template: {error}") from None
+
+    def tokens(self, text: str) -> Path:
+        """Tokenises rendered text. The template supplies any first token, so the tokenizer adds none."""
+        return tuple(id for part in text.split(BREAK) for id in self._core.encode(part, add_special_tokens=False).ids)
+
+    def within(self, text: str, limit: int, field: str = "messages") -> Path:
+        path = self.tokens(text) if len(text) <= CHARACTERS_PER_TOKEN * limit else None
+        if path is None or len(path) > limit:
+            size = f"{len(text):,} characters" if path is None else f"{len(path):,} tokens"
+            raise TooLongError((field,), f"is too long: it has {size}, and there is room for {limit:,} tokens")
+        return path
+
+    def prompt(self, messages: Messages, limit: int) -> Path:
+        return self.within(self.text(messages, open_reply=True), limit)
+
+    def raw(self, text: str, limit: int) -> Path:
+        """Tokenises a prompt that the caller wrote whole, control tokens included. It gets at most one first token."""
+        first = self._core.encode("").ids[:1]
+        if first == [self.tokenizer.bos_token_id] and not text.startswith(self.tokenizer.bos_token):
+            return (*first, *self.within(text, limit - 1, "prompt"))
+        return self.within(text, limit, "prompt")
+
+    def turn(self, messages: Messages) -> Turn:
+        """Renders the last message as the reply to the others, with whatever the template ends it with."""
+        path = self.within(self.text(messages, open_reply=False), self.max_positions)
+        start = len(os.path.commonprefix([self.prompt(messages[:-1], self.max_positions), path]))  # noqa: RUF071
+        if not 0 < start < len(path):
+            raise RequestError(("messages",), "do not suit the model's chat template: it does not add a reply's text")
+        return Turn(path, start)

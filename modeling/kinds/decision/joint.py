@@ -1,0 +1,168 @@
+"""The joint head: scores each option's own vector against the vector of the state and the question."""
+
+import functools
+import zlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path as FilePath
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import TokenizersBackend
+
+from modeling.kinds.decision.request import Question, Request, as_text, check_length
+from modeling.network.backbone import Backbone
+from modeling.tree.packing import Path
+
+FILE = "joint_head.safetensors"
+SHARPNESS = 20.0  # turns a cosine into a logit
+PROBES = 512
+NOUL_WORDS = {"true": "yes", "false": "no"}
+SHORT_TEXT = 512  # characters; the tokens of shorter texts are remembered
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Holds a path, and the span of it whose states are pooled."""
+
+    path: Path
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class JointPrompt:
+    state: Branch
+    question: Branch  # under the state
+    options: tuple[Branch, ...]  # under a second copy of the question, which does not see the state
+    probe: int  # which of the head's a yes/no question has; -1 for the other types
+
+    @property
+    def paths(self) -> list[Path]:
+        """Returns the paths that a request computes once its options are cached."""
+        return [self.question.path]
+
+    @property
+    def all_paths(self) -> list[Path]:
+        return [self.question.path, *(option.path for option in self.options)]
+
+
+class JointEncoder:
+    def __init__(self, tokenizer: TokenizersBackend, max_positions: int) -> None:
+        self._tokenizer, self._max_positions = tokenizer, max_positions
+        self._remembered = functools.lru_cache(maxsize=16384)(self._tokenize)
+        # Models pour attention into the first token, so it is one that nothing is read from.
+        start = () if tokenizer.bos_token_id is None else (tokenizer.bos_token_id,)
+        self._root = start + self._tokenize("Text:")
+
+    def _tokenize(self, text: str) -> Path:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
+
+    def _under(self, parent: Path, text: str) -> Branch:
+        path = parent + (self._remembered if len(text) < SHORT_TEXT else self._tokenize)(text)
+        return Branch(path, min(len(parent), len(path) - 1), len(path))
+
+    def __call__(self, request: Request) -> list[JointPrompt]:
+        state = self._under(self._root, f" {as_text(request.state)}")
+        prompts = []
+        for name, question in request.questions.items():
+            asking = f"\n{as_text(question.instructions)}:"
+            asked = self._under(state.path, asking)
+            check_length(name, asked.stop, self._max_positions)
+            alone = self._under(self._root, asking).path
+            options = tuple(self._under(alone, f" {text}") for text in _option_texts(question))
+            check_length(name, max(option.stop for option in options), self._max_positions)
+            probe = zlib.crc32(asking.casefold().encode()) % PROBES if question.type == "noul" else -1
+            prompts.append(JointPrompt(state, asked, options, probe))
+        return prompts
+
+
+def _option_texts(question: Question) -> list[str]:
+    texts = []
+    for option, description in question.criteria.items():
+        name = {"noul": NOUL_WORDS.get(option), "choice": option.replace("_", " "), "score": None}[question.type]
+        texts.append(": ".join(filter(None, [name, as_text(description)])))
+    # Options that differ only in underscores must not become one text.
+    if len(set(texts)) == len(texts):
+        return texts
+    return [f"{text} ({option})" for text, option in zip(texts, question.criteria, strict=True)]
+
+
+class JointHead(nn.Module):
+    """Always FP32. The options are centred on their mean, so their order cannot change an answer."""
+
+    temperature: Tensor
+
+    def __init__(self, hidden: int, option_cache: int = 0) -> None:
+        super().__init__()
+        self.query = nn.Linear(2 * hidden, hidden)
+        nn.init.zeros_(self.query.weight)
+        nn.init.zeros_(self.query.bias)
+        # "Yes" and "no" have much the same vectors under any question, so they alone tell questions apart only
+        # slowly. Each yes/no question also reads the state with a vector of its own, which is zero until trained.
+        self.probes = nn.Parameter(torch.zeros(PROBES, hidden))
+        self.register_buffer("temperature", torch.ones(()))
+        self._cache: OrderedDict[Branch, Tensor] = OrderedDict()
+        self._cache_size = option_cache
+
+    def forward(self, backbone: Backbone, prompts: Sequence[JointPrompt]) -> Tensor:
+        """Returns the logits [prompts, most options], padded with -inf."""
+        option_sets: dict[tuple[Branch, ...], list[int]] = {}  # -> the prompts that offer it
+        for index, prompt in enumerate(prompts):
+            option_sets.setdefault(prompt.options, []).append(index)
+        wanted = dict.fromkeys(option for options in option_sets for option in options)
+        vectors = {option: self._cache[option] for option in wanted if option in self._cache}
+        missing = [option for option in wanted if option not in vectors]
+
+        hidden = backbone([prompt.question.path for prompt in prompts] + [option.path for option in missing])
+        asked, offered = hidden.rows[: len(prompts)], hidden.rows[len(prompts) :]
+        spans = [
+            *(row[p.state.start : p.state.stop] for p, row in zip(prompts, asked, strict=True)),
+            *(row[p.question.start :] for p, row in zip(prompts, asked, strict=True)),
+            *(row[option.start :] for option, row in zip(missing, offered, strict=True)),
+        ]
+        with backbone.backend.autocast(False):
+            states = hidden.states.to(self.query.weight.dtype)
+            state, question, options = _pool(states, spans).split([len(prompts), len(prompts), len(missing)])
+            vectors |= zip(missing, options, strict=True)
+            self._remember(vectors)
+            queries = functional.normalize(state + question + self.query(torch.cat([state, question], -1)))
+            logits = queries.new_full((len(prompts), max(map(len, option_sets))), -torch.inf)
+            for option_set, indices in option_sets.items():
+                keys = torch.stack([vectors[option] for option in option_set])
+                scores = queries[indices] @ functional.normalize(keys - keys.mean(0), eps=1e-4).T
+                logits[indices, : len(option_set)] = scores
+            probes = torch.tensor([prompt.probe for prompt in prompts], device=state.device)
+            probe_scores = (functional.embedding(probes.clamp(min=0), self.probes) * state).sum(-1)
+            logits[:, 0] += torch.where(probes >= 0, probe_scores, 0)  # the first option is "true"
+        return logits * float(SHARPNESS / self.temperature)
+
+    def _remember(self, vectors: dict[Branch, Tensor]) -> None:
+        if not self._cache_size:
+            return
+        for option, vector in vectors.items():
+            if option not in self._cache:
+                self._cache[option] = vector.clone()  # a view would keep its whole batch alive
+            self._cache.move_to_end(option)
+        while len(self._cache) > self._cache_size:
+            self._cache.popitem(last=False)
+
+    def rescale(self, temperature: float) -> None:
+        self.temperature *= temperature
+
+    def load(self, folder: FilePath) -> None:
+        self.load_state_dict(load_file(folder / FILE))
+
+    def save(self, folder: FilePath) -> None:
+        save_file(self.state_dict(), folder / FILE)
+
+
+def _pool(states: Tensor, spans: list[np.ndarray]) -> Tensor:
+    """Returns the mean of each span's states, each first brought to unit variance."""
+    tokens = torch.as_tensor(np.concatenate(spans), device=states.device)
+    starts = torch.as_tensor(np.cumsum([0] + [len(span) for span in spans[:-1]]), device=states.device)
+    return functional.embedding_bag(tokens, functional.layer_norm(states, states.shape[-1:]), starts)

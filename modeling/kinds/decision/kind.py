@@ -1,0 +1,54 @@
+"""The `decision` kind, as the pipeline and the quantiser see it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from conf.body import Body
+from conf.schema import EngineSettings
+from modeling.backends.base import Backend
+from modeling.backends.cpu.backend import CpuBackend
+from modeling.folder.source import Source
+from modeling.kinds.agreement import Agreement
+from modeling.kinds.decision.model import DecisionModel, Encoded
+from modeling.kinds.language import LanguageKind, without_blocks
+from modeling.network.backbone import Backbone
+from modeling.network.loading import Network, load_network
+
+_GENERAL_QUESTIONS = (
+    {"type": "noul", "instructions": "Does the writer ask for something?"},
+    {
+        "type": "choice",
+        "instructions": "What is the text mainly about?",
+        "criteria": dict.fromkeys(["money", "travel", "science", "software", "daily life"]),
+    },
+    {"type": "score", "instructions": "How formal is it?", "criteria": ["casual", "neutral", "formal"]},
+)
+
+
+class DecisionKind(LanguageKind[DecisionModel, Encoded]):
+    markers = "decision.json", "decision_config.json", "readout.safetensors"
+    fidelity = Agreement
+
+    def request_about(self, text: str, index: int) -> Body:
+        return {"state": text, "questions": {"q": _GENERAL_QUESTIONS[index % len(_GENERAL_QUESTIONS)]}}
+
+    def load(self, source: Source, engine: EngineSettings, backend: Backend) -> DecisionModel:
+        return DecisionModel(load_network(source, backend, engine), source, engine)
+
+    def write_rest(self, source: Source, hf_model: PreTrainedModel, to: Path) -> None:
+        super().write_rest(source, hf_model, to)
+        network = Network(hf_model, Backbone(hf_model.get_decoder(), CpuBackend(), share_prefixes=False))
+        DecisionModel(network, source, EngineSettings()).head.save(to)
+
+    def calibration(
+        self,
+        source: Source,
+        hf_model: PreTrainedModel,
+        dense: DecisionModel,
+        batches: Iterable[Sequence[Encoded]],
+        backend: Backend,
+    ) -> Callable[[], object]:
+        model = DecisionModel(without_blocks(hf_model, backend), source, EngineSettings())
+        return lambda: [model.outputs(batch) for batch in batches]

@@ -1,0 +1,1 @@
+"""Loads a transformers model onto a backend, and runs token paths through it."""

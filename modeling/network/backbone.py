@@ -1,0 +1,131 @@
+"""Runs token paths through a transformers decoder: as one prefix tree, or each path by itself."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from conf.schema import EngineSettings
+from modeling.backends.base import Backend
+from modeling.families.table import takes_trees
+from modeling.network.inference import Inference
+from modeling.private.transformers_api import use_attention
+from modeling.tree.attention import IMPLEMENTATION, Attention, Store, TiledAttention, TreePass
+from modeling.tree.batch import Batch
+from modeling.tree.cache import PrefixCache
+from modeling.tree.decoder import Decoder, last_states, probe_paths
+from modeling.tree.packing import Path, pack
+from modeling.tree.recurrent import Leaves, run_paths_apart
+
+LEAST_CACHE_MB = 256  # of `engine.prefix_cache_mb`, where it is unset
+
+
+@dataclass(frozen=True)
+class Hidden:
+    states: Tensor  # from the last layer: [tokens, hidden], or [tokens, loops, hidden] on request
+    rows: list[np.ndarray]  # for each path, where its tokens are in `states`
+
+
+class Backbone(nn.Module):
+    def __init__(self, decoder: PreTrainedModel, backend: Backend, share_prefixes: bool = True) -> None:
+        super().__init__()
+        self.decoder, self.backend, self.device = decoder, backend, backend.device
+        self._decoder = Decoder(decoder, backend.device)
+        self.shares_prefixes = share_prefixes and takes_trees(decoder.config)
+        self.recurrent = self.shares_prefixes and run_paths_apart(decoder)
+        self._inference: Inference | None = None
+        plain: Attention = functools.partial(TiledAttention, device=self.device)
+        self._attention = self._training_attention = plain
+        if self.shares_prefixes:
+            use_attention(decoder.config, IMPLEMENTATION)
+            backend.fuse_layers(self._decoder, self._probe)
+
+    @property
+    def schedule(self) -> str:
+        return "prefix" if self.shares_prefixes else "plain"
+
+    @property
+    def cache(self) -> PrefixCache | None:
+        return self._inference.cache if self._inference else None
+
+    @property
+    def token_bytes(self) -> int:
+        """Returns what a cache holds for one token."""
+        return self._decoder.token_bytes
+
+    @property
+    def tokens_computed(self) -> int:
+        return self._decoder.tokens_computed
+
+    def count(self, tokens: int) -> None:
+        self._decoder.tokens_computed += tokens
+
+    def accelerate(self, engine: EngineSettings) -> None:
+        """Turns on what only suits inference: the prefix cache, and the backend's shortcuts."""
+        if not self.shares_prefixes:
+            return
+        if self.recurrent:
+            with torch.no_grad():
+                self._attention = self.backend.attention(self._decoder.heads, engine)
+            return
+        if engine.prefix_cache_mb is None:
+            size = self.backend.cache_bytes(self.token_bytes, LEAST_CACHE_MB)
+        else:
+            size = engine.prefix_cache_mb << 20
+        self._inference = self.inference(engine, PrefixCache(size, self.token_bytes) if size else None)
+        self._attention = self._inference.attention
+
+    def accelerate_training(self, engine: EngineSettings) -> None:
+        """Passes without gradients stay on the plain path, so that a reloaded model can repeat them exactly."""
+        if self.shares_prefixes:
+            self._training_attention = self.backend.training_attention(self._decoder.heads, engine)
+
+    def inference(self, engine: EngineSettings, cache: PrefixCache | None) -> Inference:
+        return Inference(self._decoder, self.backend, engine, cache)
+
+    def forward(self, paths: Sequence[Path], unshared: bool = False, loops: bool = False) -> Hidden:
+        """Returns the paths' states.
+
+        `unshared` computes a shared prefix once for each path. `loops` asks for the states after each loop.
+        """
+        if not self.shares_prefixes:
+            return self._plain(paths, loops)
+        tree = pack(paths, unshared)
+        if self._inference and not loops:
+            if not self.cache:
+                return Hidden(self._inference.compute(tree), tree.rows)
+            if len(tree) <= self.cache.capacity and not unshared:
+                return Hidden(self._inference.prefill(tree), tree.rows)
+        leaves = Leaves(tree, self.device) if self.recurrent else None
+        return Hidden(self.compute(Batch.of(tree), leaves=leaves, loops=loops), tree.rows)
+
+    def compute(
+        self,
+        batch: Batch,
+        store: Store | None = None,
+        leaves: Leaves | None = None,
+        loops: bool = False,
+    ) -> Tensor:
+        """Returns the states of the batch's tokens. `store` adds the keys and values of the others to theirs."""
+        self.count(len(batch))
+        attention = self._training_attention if torch.is_grad_enabled() else self._attention
+        return self._decoder.states(batch, TreePass(attention(batch), store, leaves), loops)
+
+    @torch.no_grad()
+    def _probe(self) -> Tensor:
+        batch = Batch.of(pack(probe_paths(self.decoder.config.vocab_size)))
+        return self._decoder.states(batch, TreePass(TiledAttention(batch, self.device)))
+
+    def _plain(self, paths: Sequence[Path], loops: bool) -> Hidden:
+        lengths = np.array([len(path) for path in paths])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        tokens = np.zeros(mask.shape, dtype=np.int64)
+        tokens[mask] = np.concatenate(paths)
+        self.count(int(lengths.sum()))
+        output = self.decoder(self.backend.tensor(tokens), attention_mask=self.backend.tensor(mask), use_cache=False)
+        rows = [index * mask.shape[1] + np.arange(length) for index, length in enumerate(lengths)]
+        return Hidden(last_states(output, loops), rows)

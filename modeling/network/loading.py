@@ -1,0 +1,169 @@
+"""Loads a transformers model, dense or FP4, and makes it ready to compute on a device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend
+
+from conf.errors import InputError
+from conf.schema import EngineSettings
+from modeling.backends import machine
+from modeling.backends.base import Backend
+from modeling.backends.cpu.backend import CpuBackend
+from modeling.families import looped
+from modeling.folder.source import Source
+from modeling.network import adapter
+from modeling.network.backbone import Backbone
+from modeling.private.transformers_api import decision_model_loader, drop_named_kernels, published_decision_configs
+from quant import checkpoint
+from quant.layers import blocks
+from quant.swap import to_kernels
+
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()  # it would warn of a new head, and we check for missing tensors ourselves
+looped.register()
+
+
+@dataclass(frozen=True)
+class Network:
+    hf_model: PreTrainedModel  # the transformers model, with its own head
+    backbone: Backbone
+
+
+def load_tokenizer(source: Source) -> TokenizersBackend:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            source.folder_with("tokenizer_config.json"), trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"{source.folder} has no tokenizer that loads: {_first_line(error)}") from None
+
+
+def load_config(source: Source, classifier: bool = False) -> PreTrainedConfig:
+    """Loads the config. A checkpoint with a published decision head next to its weights gives a JevConfig."""
+    try:
+        published, _ = published_decision_configs(source.weights)
+        config = published or transformers.AutoConfig.from_pretrained(source.weights, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{source.weights}/config.json does not load: {_first_line(error)}") from None
+    if classifier and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise InputError(f"{source.base} is a {config.model_type} model, which has no form as a sequence classifier.")
+    if not classifier and config.model_type != "jev" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{source.base} is a {config.model_type} model: name a causal language model.")
+    drop_named_kernels(config)
+    return config
+
+
+def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """Returns the model with its parameters on the meta device."""
+    vars(config).pop("quantization_config", None)
+    with init_empty_weights(include_buffers=False):
+        if config.model_type == "jev":
+            return transformers.JevForDecision(config)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def load_weights(source: Source, classifier: bool = False) -> PreTrainedModel:
+    """Loads the frozen model as it is stored, on the CPU and without its adapter.
+
+    As a `classifier`, a language model gets a new head with one output, for an adapter to fill.
+    """
+    config = load_config(source, classifier)
+    CpuBackend().check_room(source.weights)
+    loader, optional = transformers.AutoModelForCausalLM, {"proj.bias"}  # a decision head without one gets zeros
+    if classifier:
+        loader = transformers.AutoModelForSequenceClassification
+        if not is_classifier(config):
+            config.num_labels, optional = 1, {"score.weight"}
+    elif config.model_type == "jev":
+        loader = decision_model_loader()
+    try:
+        if checkpoint.is_fp4(source.weights):
+            if classifier:
+                raise InputError(f"{source.base} is in FP4, and a reward model must be dense.")
+            model = empty_model(config)
+            checkpoint.read_into(model, source.weights)
+        else:
+            options = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False}
+            model, info = loader.from_pretrained(source.weights, config=config, output_loading_info=True, **options)
+            if missing := sorted(set(info["missing_keys"]) - optional):
+                raise InputError(f"{source.base} lacks {len(missing)} tensors, such as {missing[0]}.")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"The weights in {source.weights} do not load: {_first_line(error)}") from None
+    if "score.weight" in optional:
+        model.score = nn.Linear(model.score.in_features, 1, bias=False, dtype=torch.float32)
+        nn.init.zeros_(model.score.weight)
+    return model.requires_grad_(False).eval()
+
+
+def place(decoder: nn.Module, backend: Backend, engine: EngineSettings, fuse: bool, skip_blocks: bool = False) -> None:
+    """Moves `decoder` to the backend's device, and gives its linear layers that backend's kernels."""
+    skipped = {part for block in blocks(decoder).values() for part in block.modules()} if skip_blocks else set()
+    widen = backend.computes_in_fp32(engine)
+    if not skip_blocks:
+        dtype = torch.float32 if widen else next(decoder.parameters()).dtype
+        for block in blocks(decoder).values():
+            to_kernels(block, lambda layers: backend.linear(layers, engine, dtype), fuse=fuse)
+    for module in decoder.modules():
+        if module in skipped:
+            continue
+        # A table of embeddings is large and only looked up, so its rows are widened as they come out.
+        lookup = widen and isinstance(module, nn.Embedding)
+        if lookup:
+            module.register_forward_hook(lambda _module, _inputs, rows: rows.float())
+        for tensor in _own_tensors(module):
+            wide = widen and not lookup and tensor.is_floating_point()
+            tensor.data = tensor.data.to(backend.device, torch.float32 if wide else tensor.dtype)
+
+
+def _own_tensors(module: nn.Module) -> Iterable[Tensor]:
+    return *module.parameters(recurse=False), *module.buffers(recurse=False)
+
+
+def load_network(source: Source, backend: Backend, engine: EngineSettings, share_prefixes: bool = True) -> Network:
+    """Loads the model with its adapter, for inference."""
+    backend.check_room(source.weights)
+    return prepare(load_weights(source), source.adapter, backend, engine, share_prefixes)
+
+
+def prepare(
+    hf_model: PreTrainedModel,
+    adapter_folder: Path | None,
+    backend: Backend,
+    engine: EngineSettings,
+    share_prefixes: bool = True,
+) -> Network:
+    """Moves the model to the backend. Its adapter is not merged, so the model is exactly the one trained."""
+    place(hf_model.get_decoder(), backend, engine, fuse=adapter_folder is None)
+    return adapted(hf_model, adapter_folder, backend, engine, share_prefixes)
+
+
+def adapted(
+    hf_model: PreTrainedModel,
+    adapter_folder: Path | None,
+    backend: Backend,
+    engine: EngineSettings,
+    share_prefixes: bool,
+) -> Network:
+    """Attaches the adapter to a model that is on its backend already, and turns the shortcuts on."""
+    decoder = hf_model.get_decoder()
+    if adapter_folder:
+        adapter.attach(hf_model, adapter_folder)
+    backbone = Backbone(decoder, backend, share_prefixes)
+    backbone.accelerate(engine)
+    machine.release_freed_memory()
+    return Network(hf_model, backbone)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

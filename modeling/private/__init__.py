@@ -1,0 +1,1 @@
+"""Every use of a private API of transformers or PEFT, with one file for each library."""

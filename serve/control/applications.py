@@ -1,0 +1,138 @@
+"""The Serve applications: one gateway, one supervisor, and those of the running submissions."""
+
+import time
+from collections.abc import Collection
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayActorError, RayTaskError
+from ray.serve.schema import ApplicationStatusOverview
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from conf.errors import CheckError
+from registry.artifacts import clear_cache
+from registry.submission import Submission
+from serve.ray_api import HEAD_NODE
+from serve.replica.dedicated import Replica
+from serve.replica.shared import SharedReplica
+
+GATEWAY, SUPERVISOR, PREFIX = "seatrial-gateway", "seatrial-supervisor", "seatrial-model-"
+ON_HEAD = {HEAD_NODE: 0.001}  # where the default registry's file is
+TARGET_REQUESTS = 4  # in flight at each replica; above it, a range of replicas grows
+SHARED_REQUESTS = 1024  # in flight at a shared replica; the gateway holds each submission to its own queue
+
+_ENVIRONMENT = {
+    # Our handlers never block, so Serve's extra threads would only add two hand-overs to each request.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # Long enough to bridge the gap between two kernels. OpenMP's default starves neighbours on shared cores.
+    "GOMP_SPINCOUNT": "10000",
+}
+
+
+def options(**actor_options: object) -> dict[str, object]:
+    """Returns the options for a deployment on the path of a request."""
+    return {
+        "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}} | actor_options,
+        "logging_config": {"enable_access_log": False},
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "graceful_shutdown_timeout_s": 60,
+    }
+
+
+def statuses() -> dict[str, ApplicationStatusOverview]:
+    return serve.status().applications if ray.is_initialized() else {}
+
+
+def running() -> dict[str, str]:
+    """Returns the status of each application, by its `Submission.application`."""
+    return {n.removeprefix(PREFIX): app.status.value for n, app in statuses().items() if n.startswith(PREFIX)}
+
+
+def replica_counts() -> dict[str, int]:
+    """Returns the replicas of each application in any state, by its `Submission.application`."""
+    return {
+        name.removeprefix(PREFIX): sum(
+            sum(deployment.replica_states.values()) for deployment in app.deployments.values()
+        )
+        for name, app in statuses().items()
+        if name.startswith(PREFIX)
+    }
+
+
+def launch(name: str, application: serve.Application, route: str | None = None) -> None:
+    target = serve.RunTarget(application, name=name, route_prefix=route)
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def wait_for(name: str, timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while (app := statuses().get(name)) and app.status.value not in ("RUNNING", "DEPLOY_FAILED", "DELETING"):
+        if time.monotonic() > deadline:
+            raise CheckError(f"Its replicas did not start within serve.start_timeout_s={timeout_s:g}. {_cause(app)}")
+        time.sleep(0.2)
+    if not app or app.status.value != "RUNNING":
+        raise CheckError(f"Its replicas did not start. {_cause(app) if app else 'It was removed meanwhile.'}")
+
+
+def _cause(app: ApplicationStatusOverview) -> str:
+    """Returns the last line of what Serve says, which for a traceback is the error itself."""
+    messages = [deployment.message for deployment in app.deployments.values() if deployment.message]
+    return "".join((messages or [app.message])[0].strip().splitlines()[-1:])
+
+
+def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
+    """Returns at once. In an application of its own, a broken submission cannot hurt another."""
+    settings = submission.settings
+    fewest, most = settings.serve.replica_range
+    scaling: dict[str, object] = {"num_replicas": fewest}
+    if most > fewest:
+        bounds = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": TARGET_REQUESTS}
+        scaling = {"autoscaling_config": bounds | {"upscale_delay_s": 10, "downscale_delay_s": 120}}
+    deployment = serve.deployment(
+        SharedReplica if submission.shares_base else Replica,
+        max_ongoing_requests=SHARED_REQUESTS if submission.shares_base else settings.serve.queue,
+        max_constructor_retry_count=2,
+        health_check_period_s=2,
+        **scaling,
+        **options(num_cpus=settings.engine.threads or 0, num_gpus=gpus),
+    )
+    arguments = (submission.kind, settings.engine) if submission.shares_base else (submission,)
+    launch(PREFIX + submission.application, deployment.bind(*arguments, artifacts_url))
+
+
+def ask_replicas(submission: Submission, method: str) -> list[Any]:
+    """Calls the method on each of the submission's replicas, and returns their answers."""
+    handle = serve.get_app_handle(PREFIX + submission.application)
+    try:
+        return handle.broadcast(method, submission).results(timeout_s=submission.settings.serve.start_timeout_s)
+    except RayActorError:
+        return []  # the replica that replaces it starts afresh
+    except (RayTaskError, TimeoutError) as error:
+        raise CheckError(f"Its replicas failed at '{method}'. {getattr(error, 'cause', 'They timed out.')}") from None
+
+
+def stop(key: str) -> None:
+    """Deletes the application. Its replicas first finish the requests that they hold."""
+    if key in running():
+        serve.delete(PREFIX + key)
+
+
+def ask_gateway(method: str, *arguments: object) -> Any:
+    """Calls a method of the gateway and returns its answer, or None if no gateway runs."""
+    if (app := statuses().get(GATEWAY)) is None or app.status.value != "RUNNING":
+        return None
+    return getattr(serve.get_app_handle(GATEWAY), method).remote(*arguments).result(timeout_s=60)
+
+
+def clear_caches(ids: Collection[str]) -> None:
+    """Removes the cached artifacts on this machine, and on every node of the cluster."""
+    clear_cache(ids)
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
+    task = ray.remote(num_cpus=0)(clear_cache)
+    ray.get([task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=True)).remote(ids) for n in nodes])
+
+
+def failure(key: str) -> str:
+    return _cause(statuses()[PREFIX + key])

@@ -1,0 +1,98 @@
+"""The pipeline's one heavy stage: a submitted model becomes a stored artifact."""
+
+import contextlib
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from upath import UPath
+
+from conf.body import Body
+from conf.errors import InputError
+from conf.kinds import served_kinds
+from conf.transfer import download
+from load_tests.traffic.base import traffic_of
+from modeling.backends import machine
+from modeling.backends.placement import FP4_SHARE, Need
+from modeling.export.writer import Export
+from modeling.folder.source import BASE, Source, open_source, stored_source
+from modeling.kinds.lookup import kind_named, kind_of
+from modeling.kinds.samples import Samples, read_samples
+from quant.checkpoint import is_fp4
+from registry.artifacts import MANIFEST, Artifacts, file_hash
+from registry.figures import Figures
+from registry.submission import Submission, SubmissionUpdate
+
+
+def convert(
+    submission: Submission,
+    artifacts_url: str,
+    allowed: Sequence[str] | None,
+    inputs: list[Body] | None,
+) -> SubmissionUpdate:
+    """Returns the changes to the submission. `inputs` replace the model's own samples."""
+    machine.claim(submission.settings.engine.threads)
+    with (
+        _local(submission.model, allowed) as (name, folders),
+        Artifacts(artifacts_url).creating(submission.id) as out,
+        contextlib.ExitStack() as stack,
+    ):
+        source, settings = open_source(name, allowed=folders), submission.settings
+        kind_name = served_kind(source, submission.kind)
+        kind = kind_named(kind_name)
+        samples = Samples.split(inputs) if inputs else read_samples(source.folder, kind_name)
+        shares_base = kind.shares_base(source, settings)
+
+        def open_companion(model: str) -> Source:
+            name, folders = stack.enter_context(_local(model, allowed))
+            return open_source(name, allowed=folders)
+
+        companions, vary = kind.companions(settings, open_companion), traffic_of(kind_name).vary
+        export = Export(source, kind_name, samples, companions, shares_base, vary, settings.engine.activations)
+        figures = Figures()
+        if submission.precision == "fp4":
+            figures["fidelity"] = export.to_fp4(out, settings.quant).to_json()
+        else:
+            export.to_bf16(out)
+        figures["size_bytes"] = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
+        figures["footprint"] = asdict(kind.footprint(stored_source(out)))
+        if shares_base:
+            figures["shared_base"] = _base_hash(out)
+        return {"kind": kind_name, "artifact_hash": file_hash(out / MANIFEST), "figures": figures}
+
+
+def need(submission: Submission, allowed: Sequence[str] | None) -> Need:
+    """Returns what `convert` needs of a GPU."""
+    with _local(submission.model, allowed) as (name, folders):
+        source = open_source(name, allowed=folders)
+        footprint = kind_named(served_kind(source, submission.kind)).footprint(source)
+        if is_fp4(source.network):  # it is held against its dense form
+            footprint = replace(footprint, weight_bytes=int(footprint.weight_bytes / FP4_SHARE))
+    return footprint.conversion(f"converting {submission.id}", to_fp4=submission.precision == "fp4")
+
+
+def _base_hash(folder: Path) -> str:
+    files = json.loads((folder / MANIFEST).read_bytes())["files"]
+    of_base = {name: digest for name, digest in files.items() if name.startswith(f"{BASE}/")}
+    return hashlib.sha256(json.dumps(of_base).encode()).hexdigest()
+
+
+def served_kind(source: Source, stated: str | None) -> str:
+    if (kind := kind_of(source, stated)) not in served_kinds():
+        raise InputError(f"A {kind} model has no route of its own: name it in a chat model's chat.reward.")
+    return kind
+
+
+@contextlib.contextmanager
+def _local(model: str, allowed: Sequence[str] | None) -> Iterator[tuple[str, Sequence[str] | None]]:
+    if "://" not in model:
+        yield model, allowed
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        download(UPath(model), Path(scratch))
+        if not any(Path(scratch).iterdir()):
+            raise InputError(f"There is no model folder {model}.")
+        yield scratch, allowed and [*allowed, scratch]

@@ -1,0 +1,97 @@
+"""The one pipeline: convert and store, deploy, stress. Every stage can be run again after a crash."""
+
+import logging
+from pathlib import Path
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from conf.body import Body
+from conf.errors import CheckError, InputError, shortage
+from modeling.backends.placement import Need, NoRoomError
+from registry.submission import Status, Submission, SubmissionUpdate
+from serve.control.fleet import Fleet
+
+log = logging.getLogger("seatrial")
+
+MAX_ATTEMPTS = 3
+
+
+def inputs_key(id: str) -> str:
+    """Returns the key of the registry entry with the requests that a submission is calibrated and stressed on."""
+    return f"inputs/{id}"
+
+
+def allowed_folders(fleet: Fleet) -> list[str]:
+    return [str(fleet.stores.home / "runs"), *fleet.service.settings.serve.allowed_folders]
+
+
+def finish(fleet: Fleet, id: str, is_command: bool = False, deploy: bool = True) -> Submission:
+    """Takes a pending submission to deployed, inactive or failed. The caller holds its lock.
+
+    Without `deploy`, one that could be stored stays pending.
+    """
+    registry, submission = fleet.registry, fleet.registry.get(id)
+    if submission.status != Status.PENDING:
+        return submission
+    try:
+        if submission.attempts >= MAX_ATTEMPTS:
+            raise CheckError(f"Its pipeline was cut off {MAX_ATTEMPTS} times.")
+        registry.update(id, attempts=submission.attempts + 1)
+        if not submission.artifact_hash:
+            with fleet.stage(id, "convert"):
+                registry.update(id, **_convert(fleet, submission, is_command))
+        if not deploy:
+            registry.update(id, attempts=submission.attempts)
+            return registry.get(id)
+        fleet.deploy_and_check(id, "pipeline")
+    except NoRoomError as error:
+        if registry.get(id).artifact_hash:
+            registry.move(id, Status.INACTIVE, f"{error} Then run `seatrial redeploy {id}`.")
+        else:
+            registry.move(id, Status.FAILED, str(error))
+    except (CheckError, InputError) as error:
+        registry.move(id, Status.FAILED, str(getattr(error, "cause", error)))  # Ray wraps a task's error
+    except Exception as error:
+        log.exception(f"{id}: its pipeline failed")
+        reason = shortage(error) or f"Its pipeline failed: {getattr(error, 'cause', error)!r}"
+        registry.move(id, Status.FAILED, reason[:1000])
+    registry.set_entry(inputs_key(id), None)
+    return fleet.clean_up(id)
+
+
+def _convert(fleet: Fleet, submission: Submission, is_command: bool) -> SubmissionUpdate:
+    allowed = allowed_folders(fleet) if submission.confined else None
+    arguments = submission, fleet.stores.artifacts_url, allowed, fleet.registry.entry(inputs_key(submission.id))
+    on_this_disk, gpus = Path(submission.model).is_absolute() or fleet.artifacts.is_local, 0.0
+    if fleet.placer.device_bytes():
+        measuring = ray.remote(max_calls=1, num_cpus=0)(_need)
+        need = _need(submission, allowed) if is_command else ray.get(measuring.remote(submission, allowed))
+        gpus = fleet.placer.reserve(need)
+    # A fresh process, which gives its memory back.
+    task = ray.remote(max_calls=1, num_cpus=0, num_gpus=gpus, max_retries=1)(_task)
+    if on_this_disk and not gpus:
+        if is_command:  # it has imported torch already, and will end soon
+            return _task(*arguments)
+        here = ray.get_runtime_context().get_node_id()
+        task = task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False))
+    work = task.remote(*arguments)
+    try:
+        return ray.get(work)
+    except KeyboardInterrupt:
+        ray.cancel(work, force=True)
+        raise
+
+
+def _need(submission: Submission, allowed: list[str] | None) -> Need:
+    from serve.control.conversion import need
+
+    return need(submission, allowed)
+
+
+def _task(
+    submission: Submission, artifacts_url: str, allowed: list[str] | None, inputs: list[Body] | None
+) -> SubmissionUpdate:
+    from serve.control.conversion import convert  # only this process needs torch
+
+    return convert(submission, artifacts_url, allowed, inputs)

@@ -1,0 +1,1 @@
+"""The HTTP requests and replies of each kind of model."""

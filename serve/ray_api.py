@@ -1,0 +1,55 @@
+"""The parts of Ray that it does not promise to keep. `tests/test_private_apis.py` checks each of them.
+
+Ray reads its environment when it is imported, so this module imports it only inside its functions.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+HEAD_NODE = "node:__internal_head__"  # a resource that only the head node has
+JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # how a job's runtime environment is handed on to its workers
+
+
+@dataclass(frozen=True)
+class LocalHead:
+    address: str
+    jobs_url: str | None
+
+
+def start_local_head(scratch: str, cpus: int, object_store_bytes: int, with_job_api: bool) -> LocalHead:
+    import ray
+    from ray._private import parameter
+
+    # `ray.init` has no option for this port. On its fixed default, a second cluster could take no jobs.
+    parameter.RayParams = functools.partial(parameter.RayParams, dashboard_agent_listen_port=0)
+    context = ray.init(
+        address="local",
+        num_cpus=cpus,
+        object_store_memory=object_store_bytes,
+        include_dashboard=with_job_api,
+        log_to_driver=False,
+        _temp_dir=scratch,
+    )
+    return LocalHead(context.address_info["gcs_address"], context.dashboard_url and f"http://{context.dashboard_url}")
+
+
+def most_gpus() -> float:
+    """Returns how many GPUs an autoscaler may give the cluster, or 0 without one. Ray Train asks the same function."""
+    from ray._private.state import state
+
+    return (state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)
+
+
+class LateIngress(ABC):
+    """Lets a Serve ingress build its ASGI application inside the replica, after `__init__`."""
+
+    @abstractmethod
+    def build_app(self) -> "FastAPI": ...
+
+    def __serve_build_asgi_app__(self) -> "FastAPI":
+        return self.build_app()

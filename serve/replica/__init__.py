@@ -1,0 +1,1 @@
+"""Holds a loaded model, and batches or streams its requests."""

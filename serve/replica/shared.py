@@ -1,0 +1,81 @@
+"""A replica that holds one base, and a light model on it for each submission that shares it."""
+
+import asyncio
+import contextlib
+import gc
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from conf.body import Body
+from conf.schema import EngineSettings
+from registry.artifacts import Artifacts
+from registry.submission import Submission
+from serve.replica.loading import empty_base, fetch, warm_up
+from serve.replica.runner import ComputeThread, ModelRunner, PieceOrError
+
+
+class SharedReplica:
+    """Any member may be torn down, so a replica starts empty, and loads a member when it first hears of it."""
+
+    async def __init__(self, kind: str, engine: EngineSettings, artifacts_url: str) -> None:  # type: ignore[misc]
+        self._artifacts, self._compute = Artifacts(artifacts_url), ComputeThread(engine.threads)
+        self._runners: dict[str, asyncio.Task[ModelRunner]] = {}
+        self._users: Counter[str] = Counter()
+        self._evicted: set[str] = set()  # a late request for one of them must not leave it loaded
+        self._base = await self._compute.run(empty_base, kind, engine, self._compute)
+
+    async def admit(self, submission: Submission) -> None:
+        self._evicted.discard(submission.id)
+        async with self._using(submission):
+            pass
+
+    async def evict(self, submission: Submission) -> None:
+        self._evicted.add(submission.id)
+        self._tidy(submission.id)
+
+    async def shortcuts(self, submission: Submission) -> dict[str, str]:
+        return self._compute.backend.shortcuts.report
+
+    async def infer(self, body: Body, submission: Submission) -> PieceOrError:
+        async with self._using(submission) as runner:
+            return await runner.infer(body)
+
+    async def stream(self, body: Body, submission: Submission) -> AsyncGenerator[PieceOrError, None]:
+        async with self._using(submission) as runner, contextlib.aclosing(runner.stream(body)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    def check_health(self) -> None:
+        for loading in self._runners.values():
+            if loading.done() and not loading.exception():
+                loading.result().check_health()
+
+    @contextlib.asynccontextmanager
+    async def _using(self, submission: Submission) -> AsyncIterator[ModelRunner]:
+        if (id := submission.id) not in self._runners:
+            self._runners[id] = asyncio.create_task(self._load(submission))
+            self._runners[id].add_done_callback(lambda _: self._tidy(id))
+        self._users[id] += 1
+        try:
+            yield await asyncio.shield(self._runners[id])
+        finally:
+            self._users[id] -= 1
+            self._tidy(id)
+
+    async def _load(self, submission: Submission) -> ModelRunner:
+        source = await asyncio.to_thread(fetch, submission, self._artifacts)
+        model = await self._compute.run(self._base.adapt, source, submission.settings)
+        await self._compute.run(warm_up, model, source)
+        return ModelRunner(
+            model, submission.settings.serve.batch_tokens or self._compute.backend.batch_tokens, self._compute
+        )
+
+    def _tidy(self, id: str) -> None:
+        """Forgets a member that no one is using, if it was evicted or did not load."""
+        if self._users[id] or not ((loading := self._runners.get(id)) and loading.done()):
+            return
+        if loading.exception():
+            del self._runners[id]
+        elif id in self._evicted:
+            (loop := self._runners.pop(id).result().scheduler.task).cancel()
+            loop.add_done_callback(lambda _: self._compute.submit(gc.collect))  # a model is full of cycles

@@ -1,0 +1,16 @@
+from dataclasses import dataclass
+
+from load_tests.traffic.base import Traffic
+from modeling.kinds.request import Piece
+
+
+@dataclass(frozen=True)
+class ParityReply(Piece):
+    odd: bool
+
+
+def find_fault(body, reply):
+    return None if reply.get("odd") == (body["number"] % 2 == 1) else "the answer is wrong"
+
+
+TRAFFIC = Traffic("/v1/parity", lambda body, nonce: {"number": nonce % 256}, find_fault)

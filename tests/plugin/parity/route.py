@@ -1,0 +1,13 @@
+from pydantic import Field
+
+from serve.gateway.kinds.base import InferenceRequest
+
+
+class ParityRequest(InferenceRequest):
+    route = "/v1/parity"
+    operation = "parity"
+    description = "Says whether a byte is odd."
+    number: int = Field(ge=0, le=255)
+
+    def body(self):
+        return {"number": self.number}

@@ -1,0 +1,171 @@
+"""The two text routes, as the unmodified `openai` client calls them."""
+
+import json
+import time
+
+import openai
+import pytest
+import torch
+import transformers
+
+from conf.load import load
+from conf.schema import SloSettings, StressSettings
+from load_tests.report import summarise
+from load_tests.runner import Target, run_locust
+from modeling.backends.cpu.backend import CpuBackend
+from modeling.export.writer import Export
+from modeling.folder.source import open_source, stored_source
+from modeling.kinds.lookup import kind_named
+from modeling.kinds.samples import read_samples
+from serve.policy.verdicts import Outcome, judge
+from tests.support import servers, tiny
+from tests.support.gateway import Gateway
+from train.data.chats import read_pairs
+from train.data.records import DataFile
+
+MESSAGES = [{"role": "user", "content": tiny.TICKETS[0]["state"]}]
+
+
+@pytest.fixture
+def chat(chatty, monkeypatch):
+    monkeypatch.setattr("serve.replica.streaming.PIECE_S", 0)
+    with Gateway(chatty / "model").serving() as gateway:
+        gateway.id = gateway.add("bot", "chat.keep_text=true")
+        gateway.client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0)
+        gateway.ask = lambda **options: gateway.client.chat.completions.create(
+            **{"model": "bot", "messages": MESSAGES, "temperature": 0} | options
+        )
+        yield gateway
+
+
+def test_a_reply_is_the_same_whole_and_streamed(chat):
+    whole = chat.ask(logprobs=True, top_logprobs=2)
+    [choice] = whole.choices
+    assert ("desk will" in choice.message.content, choice.finish_reason) == (True, "stop")
+    assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+    assert all(e.top_logprobs[0].logprob == e.logprob > e.top_logprobs[1].logprob for e in choice.logprobs.content)
+
+    *chunks, last = chat.ask(stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    assert (chunks[0].choices[0].delta.role, last.usage, len(chunks) > 5) == ("assistant", whole.usage, True)
+    again = chat.ask(messages=[*MESSAGES, choice.message, *MESSAGES], max_completion_tokens=3)
+    assert (again.usage.completion_tokens, again.choices[0].finish_reason) == (3, "length")
+
+
+def test_tokens_that_come_quickly_share_a_chunk_but_the_first_waits_for_none(chat, monkeypatch):
+    monkeypatch.setattr("serve.replica.streaming.PIECE_S", 600)
+    first, rest = (chunk.choices[0].delta.content for chunk in chat.ask(stream=True))
+    assert (first, first + rest) == tuple(chat.ask(max_tokens=n).choices[0].message.content for n in (1, 200))
+
+
+def test_a_seed_gives_the_same_samples_streamed_or_not(chat):
+    options = {"temperature": 2, "n": 3, "seed": -7, "max_tokens": 30, "extra_body": {"top_k": 40, "min_p": 0.001}}
+    texts, ends = ["", "", ""], []
+    for chunk in chat.ask(stream=True, **options):
+        texts[chunk.choices[0].index] += chunk.choices[0].delta.content
+        if chunk.choices[0].finish_reason:
+            ends.append(chunk.choices[0].index)
+    assert [choice.message.content for choice in chat.ask(**options).choices] == texts
+    assert (len(set(texts)), sorted(ends)) == (3, [0, 1, 2])
+
+
+def test_a_stop_string_that_ends_inside_a_token_is_never_shown(chat):
+    whole = chat.ask(logprobs=True).choices[0]
+    assert " desk" in [entry.token for entry in whole.logprobs.content]
+    stop = whole.message.content[(at := whole.message.content.index(" desk")) - 2 : at + 3]
+    chunks = [chunk.choices[0] for chunk in chat.ask(stop=stop, stream=True)]
+    assert "".join(chunk.delta.content for chunk in chunks) == whole.message.content[: at - 2]
+    assert chunks[-1].finish_reason == "stop"
+
+
+def test_completions_go_on_from_a_text_or_from_its_tokens(chat):
+    prompt = chat.model.renderer.text(MESSAGES, open_reply=True)
+    expected = chat.ask(max_tokens=5).choices[0].message.content
+    for given in (prompt, [prompt], list(chat.model.renderer.tokens(prompt))):
+        [choice] = chat.client.completions.create(
+            model="bot", prompt=given, max_tokens=5, temperature=0, logprobs=1
+        ).choices
+        assert (choice.text, "".join(choice.logprobs.tokens)) == (expected, expected)
+    chunks = chat.client.completions.create(model="bot", prompt=prompt, max_tokens=5, temperature=0, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_is_not_supported_is_refused_by_name(chat, stream):
+    refused = {
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "response_format": {"type": "json_object"},
+        "logit_bias": {"5": 1},
+        "temperature": -1,
+        "top_logprobs": 2,
+        "messages": [],
+    }
+    for name, value in refused.items():
+        with pytest.raises(openai.BadRequestError) as error:
+            chat.ask(stream=stream, **{name: value})
+        assert (error.value.param, name in error.value.message) == (name, True)
+    with pytest.raises(openai.BadRequestError) as error:
+        chat.ask(stream=stream, messages=MESSAGES * 200)
+    assert error.value.code == "context_length_exceeded"
+    with pytest.raises(openai.NotFoundError):
+        chat.ask(stream=stream, model="nobody")
+    assert chat.ask(tools=[], response_format={"type": "text"}, stop=None).choices
+    assert chat.dispatcher.in_flight[chat.id] == 0
+
+
+def test_a_hang_up_ends_the_generation_and_a_failure_ends_the_stream(chat):
+    chat.model._ends, step = set(), chat.model.engine.step
+    chat.model.engine.step = lambda: time.sleep(0.02) or step()
+    with chat.ask(stream=True, max_tokens=900) as stream:
+        next(stream)
+        [generation] = chat.model.engine.generations
+    servers.eventually(lambda: not chat.model.engine.generations and not chat.dispatcher.in_flight[chat.id])
+    assert generation.replies[0].length < 900
+
+    with chat.ask(stream=True, max_tokens=900) as stream, pytest.raises(openai.APIError, match="cut off"):
+        chat.model.engine._choose = None
+        list(stream)
+
+
+def test_a_stress_check_times_the_first_token_and_the_gaps(chat, chatty):
+    step = chat.model.engine.step
+    chat.model.engine.step = lambda: time.sleep(0.01) or step()
+    target = Target(chat.url, "chat", [chat.id], (chatty / "model/validation.jsonl").read_bytes(), "")
+    samples = run_locust(target, StressSettings(rate=20, requests=20, warmup=0))
+    assert (report := summarise(samples)).errors == {}
+    assert all(10 <= s.ttft_ms < s.latency_ms and 0 < s.itl_ms < s.latency_ms / 5 for s in samples)
+    assert judge(report, SloSettings(p95_ms=None, ttft_p50_ms=1e6, itl_p50_ms=1e6)).outcome == Outcome.PASS
+    for key in ("ttft_p50_ms", "itl_p50_ms"):
+        assert f"above slo.{key}=0.1" in judge(report, SloSettings(p95_ms=None, **{key: 0.1})).reason
+
+
+def test_preferences_become_training_pairs_only_where_text_is_kept(chat, tmp_path):
+    good, bad = (chat.ask(temperature=2, seed=seed, max_tokens=9) for seed in (0, 1))
+    unkept = chat.ask(model=chat.add("bot"))
+    for winner, loser in ((bad, good), (good, bad), (good, unkept)):  # the second replaces the first
+        assert chat.http.post("/v1/feedback", json={"winner": winner.id, "loser": loser.id}).status_code == 200
+    (path := tmp_path / "pairs.jsonl").write_text(chat.http.get("/v1/preferences?name=bot").text)
+    [(_, row)] = read_pairs(DataFile("pairs", path))
+    texts = [reply.choices[0].message.content for reply in (good, bad)]
+    assert (row["prompt"], [row[side][0]["content"] for side in ("chosen", "rejected")]) == (MESSAGES, texts)
+
+
+def test_best_of_n_returns_what_the_stored_reward_model_likes_best(chatty, tmp_path):
+    classifier = tiny.save_classifier(tmp_path / "classifier")
+    template = "chat.reward_template={{ messages[-1].content }}"
+    settings = load(None, [f"chat.reward={classifier}", "chat.best_of=6", "chat.temperature=2", template])
+    source, kind = open_source(chatty), kind_named("chat")
+    export = Export(source, "chat", read_samples(source.folder, "chat"), kind.companions(settings, open_source))
+    assert export.to_fp4(tmp_path / "fp4", settings.quant).fidelity.agreement > 0.9
+    hf_model = transformers.AutoModelForSequenceClassification.from_pretrained(classifier)
+    classifier.rename(tmp_path / "gone")
+    assert "reward/model.safetensors" in json.loads((tmp_path / "fp4/seatrial.json").read_text())["files"]
+
+    model = kind.serve(stored_source(tmp_path / "fp4"), settings, CpuBackend())
+    [reply] = model.run([model.encode({"messages": MESSAGES, "max_tokens": 9, "seed": 0, "return_scores": True})])
+    candidates = reply.candidates
+    logits = torch.cat([hf_model(**tiny.tokenizer()(c.text, return_tensors="pt")).logits for c in candidates])
+    expected = (logits[:, 1] - logits[:, 0]).tolist()
+    assert [c.score for c in candidates] == pytest.approx(sorted(expected, reverse=True), abs=1e-4)
+    assert ([choice.text for choice in reply.choices], len(candidates)) == ([candidates[0].text], 6)

@@ -1,0 +1,217 @@
+import asyncio
+import gzip
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import typesafe_sdk
+import zstandard
+from prometheus_client.parser import text_string_to_metric_families
+
+from conf.errors import InputError
+from conf.schema import ServeSettings
+from registry.submission import Status
+from serve.gateway import wire
+from serve.gateway.dispatch import ReplicaLostError
+from serve.service import check_address
+from tests.support import servers, tiny
+from tests.support.gateway import Gateway
+
+REQUEST = tiny.REQUESTS[0]
+
+
+def ask(gateway, model="tickets", **options):
+    return gateway.http.post("/v1/systemone", json=REQUEST | {"model": model}, **options)
+
+
+@pytest.mark.parametrize(("repeats", "encoding"), [(1, "identity"), (20, "zstd")])
+def test_the_unmodified_sdk_gets_the_models_answers(gateway, repeats, encoding, monkeypatch):
+    monkeypatch.setattr(wire, "_decompress", decompress := mock.Mock(wraps=wire._decompress))
+    gateway.add()
+    body = REQUEST | {"state": "My parcel is a week late, and nobody answers my calls. " * repeats}
+    [expected] = gateway.model.run([gateway.model.encode(body)])
+    with typesafe_sdk.TypeSafeClient(api_key="any", base_url=gateway.url) as client:
+        reply = client.system_one(**body)
+        assert "tickets" in [model.name for model in client.models.list().models]
+    assert json.loads(reply.model_dump_json())["answers"] == expected.answers
+    assert decompress.call_args.args[1] == encoding
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "status"),
+    [
+        (b"{", "identity", 422),
+        (b'{"state": "x"}', "identity", 422),
+        (b'{"state": "x", "questions": {"q": {"type": "box"}}}', "identity", 422),
+        (b'{"state": "\\ud800", "questions": {"q": {"type": "noul"}}}', "identity", 422),
+        (b"[" * 100_000, "identity", 422),
+        (b'{"questions": {"q": {"type": "noul"}}, "state": ' + b"[" * 40 + b"]" * 40 + b"}", "identity", 422),
+        (json.dumps({"state": "", "questions": {i: {"type": "noul"} for i in range(129)}}), "identity", 422),
+        (json.dumps(REQUEST | {"state": "long " * 2000}), "identity", 413),
+        (b" " * (3 << 20), "identity", 413),
+        (zstandard.compress(b" " * (64 << 20)), "zstd", 413),
+        (gzip.compress(b" " * (8 << 20), mtime=0), "gzip", 413),
+        (b"not compressed", "zstd", 400),
+        (b"{}", "br", 415),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_body_is_refused_and_harms_nothing(gateway, content, encoding, status):
+    gateway.add()
+    reply = gateway.http.post("/v1/systemone", content=content, headers={"Content-Encoding": encoding})
+    assert (reply.status_code, bool(reply.json()["detail"])) == (status, True)
+    assert ask(gateway).status_code == 200
+
+
+def test_only_deployed_submissions_get_traffic_and_the_others_say_why(gateway):
+    live, inactive, pending = (gateway.add(status=s) for s in (Status.DEPLOYED, Status.INACTIVE, Status.PENDING))
+    assert {ask(gateway).json()["x_submission"] for _ in range(10)} == {live}
+    assert "The test made it inactive." in ask(gateway, inactive).json()["detail"]["message"]
+    assert [ask(gateway, model).status_code for model in (inactive, pending, "other")] == [409, 409, 404]
+    assert ask(gateway, pending, headers={"x-seatrial-check": "a guess"}).status_code == 409
+    assert ask(gateway, pending, headers={"x-seatrial-check": gateway.registry.secret()}).status_code == 200
+
+
+def test_a_user_stays_with_one_submission(gateway):
+    ids = {gateway.add(), gateway.add()}
+    seen = [
+        {ask(gateway, headers={"x-seatrial-user": f"u{user}"}).json()["x_submission"] for _ in range(2)}
+        for user in range(24)
+    ]
+    assert {len(own) for own in seen} == {1}
+    assert set().union(*seen) == ids
+
+
+@pytest.mark.parametrize("fault", [ReplicaLostError, RuntimeError])
+def test_another_submission_of_the_name_answers_for_one_that_breaks(gateway, fault):
+    good, bad = gateway.add(), gateway.add()
+
+    async def break_one(id):
+        if id == bad:
+            raise fault
+
+    gateway.before_answer = break_one
+    assert {ask(gateway).json()["x_submission"] for _ in range(12)} == {good}
+    assert ask(gateway, bad).status_code in (500, 503)
+
+
+def test_a_full_queue_answers_429_and_then_recovers(gateway):
+    id, release = gateway.add("tickets", "serve.queue=2"), threading.Event()
+    gateway.before_answer = lambda _: asyncio.to_thread(release.wait, 60)
+    with ThreadPoolExecutor(2) as pool:
+        held = [pool.submit(ask, gateway) for _ in range(2)]
+        servers.eventually(lambda: gateway.dispatcher.in_flight[id] == 2)
+        refused = ask(gateway)
+        release.set()
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    assert [reply.result().status_code for reply in held] + [ask(gateway).status_code] == [200] * 3
+    families = {family.name: family for family in text_string_to_metric_families(gateway.http.get("/metrics").text)}
+    counts = {s.labels["status"]: s.value for s in families["seatrial_requests"].samples if s.name.endswith("total")}
+    assert counts == {"200": 3, "429": 1}
+
+
+def test_another_submission_of_the_name_answers_for_one_whose_queue_is_full(gateway):
+    free, full = gateway.add(), gateway.add("tickets", "serve.queue=1")
+    gateway.dispatcher.in_flight[full] = 1
+    assert {ask(gateway).json()["x_submission"] for _ in range(12)} == {free}
+
+
+def test_a_request_that_waits_for_a_deactivated_submission_goes_to_another(gateway):
+    stuck = gateway.add()
+    gateway.before_answer = lambda id: asyncio.sleep(3600 * (id == stuck))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(ask, gateway)
+        servers.eventually(lambda: gateway.dispatcher.in_flight[stuck])
+        other = gateway.add()
+        gateway.http.post(f"/v1/submissions/{stuck}/deactivate")
+    assert waiting.result().json()["x_submission"] == other
+
+
+def test_votes_reach_the_leaderboard_and_forged_ones_do_not(gateway):
+    a, b = gateway.add(), gateway.add()
+
+    def vote(**body):
+        return gateway.http.post("/v1/feedback", json=body).status_code
+
+    first, second = (ask(gateway, id).json()["x_request_id"] for id in (a, b))
+    assert [vote(winner=first, loser=second) for _ in range(2)] + [vote(request_id=second, thumb="down")] == [200] * 3
+    assert vote(request_id=first.replace(a, b), thumb="up") == 404
+    assert [vote(winner=first, loser=first), vote(request_id=first)] == [422, 422]
+    rows = gateway.http.get("/v1/leaderboard").json()["names"]["tickets"]
+    assert [(row["id"], row["votes"]) for row in rows] == [(a, 1), (b, 2)]
+
+
+def hand_in(gateway, id, latency_ms):
+    reply = gateway.http.post(f"/v1/submissions/{id}/checks", json={"samples": [{"latency_ms": latency_ms}] * 60})
+    return reply.json()["status"], bool(reply.json()["flag"])
+
+
+def test_failed_checks_in_a_row_deactivate_all_but_the_last_submission(gateway):
+    first, last = gateway.add(), gateway.add()
+    assert [hand_in(gateway, first, ms)[0] for ms in (9000, 10, 9000, 9000)] == ["deployed"] * 3 + ["inactive"]
+    assert "p95 of 9000.0 ms is above slo.p95_ms=2000" in gateway.registry.get(first).reason
+    assert [hand_in(gateway, last, ms) for ms in (9000, 9000, 10)] == [("deployed", flag) for flag in (0, 1, 0)]
+
+
+def test_a_dry_run_only_flags(trained):
+    with Gateway(trained / "model", "watch.dry_run=true", "watch.failures=1").serving() as gateway:
+        first, _ = gateway.add(), gateway.add()
+        assert hand_in(gateway, first, 9000) == ("deployed", True)
+
+
+def test_actions_can_be_repeated_and_teardown_keeps_the_history(gateway):
+    id, other = gateway.add(), gateway.add()
+    actions = "deactivate", "deactivate", "teardown", "teardown"
+    replies = [gateway.http.post(f"/v1/submissions/{id}/{action}").json()["status"] for action in actions]
+    assert replies == ["inactive", "inactive", "torndown", "torndown"]
+    assert gateway.fleet.artifacts.ids() == {other}
+    events = gateway.http.get(f"/v1/submissions/{id}").json()["events"]
+    assert [event["name"] for event in events] == ["pending", "deployed", "inactive", "torndown"]
+    assert (gateway.http.post(f"/v1/submissions/{id}/redeploy").status_code, ask(gateway, id).status_code) == (409, 410)
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        ({}, 202),
+        ({"model": "/somewhere/else"}, 400),
+        ({"model": "{home}/runs/../registry.db"}, 400),
+        ({"settings": {"serve.allowed_folders": ["/"]}}, 400),
+        ({"settings": {"data.train": "/somewhere/else"}}, 400),
+        ({"name": "../x"}, 400),
+        ({"precision": "fp8"}, 422),
+    ],
+)
+def test_a_submission_over_http_stays_in_the_allowed_folders(gateway, home, change, status):
+    body = {"model": "{home}/runs/a/model", "name": "new"} | change
+    reply = gateway.http.post("/v1/submissions", json=body | {"model": body["model"].format(home=home)})
+    assert (reply.status_code, len(gateway.registry.find([Status.PENDING]))) == (status, status == 202)
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Origin": "http://other.test"}, {"Host": "rebound.test"}, {"Sec-Fetch-Site": "cross-site"}]
+)
+def test_without_a_key_another_origin_cannot_call_the_admin_routes(gateway, headers):
+    id = gateway.add()
+    assert gateway.http.post(f"/v1/submissions/{id}/teardown", headers=headers).status_code == 403
+    assert gateway.registry.get(id).status == Status.DEPLOYED
+    assert gateway.http.get("/v1/submissions", headers={"Origin": gateway.url}).status_code == 200
+
+
+def test_each_key_opens_only_its_own_routes(trained, monkeypatch):
+    monkeypatch.setenv("SEATRIAL_API_KEY", "user")
+    monkeypatch.setenv("SEATRIAL_ADMIN_KEY", "admin")
+    with Gateway(trained / "model").serving() as gateway:
+        gateway.add()
+        for key, expected in {"wrong": [401, 401, 401], "user": [200, 200, 403], "admin": [200, 200, 200]}.items():
+            headers = {"Authorization": f"Bearer {key}"}
+            others = [gateway.http.get(route, headers=headers) for route in ("/metrics", "/v1/submissions")]
+            assert [reply.status_code for reply in (ask(gateway, headers=headers), *others)] == expected
+        assert gateway.http.get("/healthz").status_code == 200
+
+
+def test_an_address_beyond_loopback_needs_a_key():
+    with pytest.raises(InputError, match="set SEATRIAL_API_KEY"):
+        check_address(ServeSettings(host="0.0.0.0"))

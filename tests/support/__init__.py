@@ -1,0 +1,1 @@
+"""Tiny models, real servers and the command line, for the tests to use."""

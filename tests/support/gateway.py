@@ -1,0 +1,58 @@
+"""The real gateway, registry and model in one process. Only Ray's hop between them is left out."""
+
+import asyncio
+import contextlib
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+from conf.load import flatten, load
+from modeling.folder.source import open_source
+from modeling.kinds.lookup import load_model, uncached
+from registry.stores import Stores
+from registry.submission import Status
+from serve.control.fleet import Fleet, Service
+from serve.gateway.access import Keys
+from serve.gateway.app import create_app
+from serve.gateway.dispatch import Dispatcher
+from serve.policy.routing import Routes
+from serve.replica.runner import ModelRunner
+from tests.support import servers
+
+
+class Gateway:
+    def __init__(self, folder, *overrides):
+        self.fleet = Fleet(Stores.from_environment(), Service("", flatten(load(None, overrides))))
+        self.registry, self.folder = self.fleet.registry, folder
+        self.kind = (source := open_source(folder)).manifest.kind
+        self.model, self._host = load_model(source, self.kind, uncached()), None
+        self.dispatcher = Dispatcher(self.registry, self._call, None)
+        self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
+
+    def add(self, name="tickets", *overrides, precision="bf16", status=Status.DEPLOYED, **figures):
+        id = self.registry.create(str(self.folder), name, precision, load(None, [f"kind={self.kind}", *overrides])).id
+        with self.fleet.artifacts.creating(id) as out:
+            shutil.copytree(self.folder, out)
+        self.registry.update(id, artifact_hash="stored", figures=figures)
+        self.registry.move(id, status, f"The test made it {status}.")
+        self.dispatcher.routes = Routes(self.registry.find([Status.DEPLOYED]), None)
+        return id
+
+    async def _call(self, submission, body):
+        await self.before_answer(submission.id)
+        self._host = self._host or ModelRunner(self.model, 512, ThreadPoolExecutor(1))
+        async with contextlib.aclosing(self._host.stream(body)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def _act(self, method, *arguments):
+        submission = await asyncio.to_thread(getattr(self.fleet, method), *arguments)
+        await self.dispatcher.refresh()
+        return submission
+
+    @contextlib.contextmanager
+    def serving(self):
+        app = create_app(self.fleet, self.dispatcher, Keys.from_environment(), self._act)
+        with servers.http(app) as self.url, httpx.Client(base_url=self.url, timeout=60) as self.http:
+            yield self

@@ -1,0 +1,1 @@
+"""Measures a saved model, with a file for each kind."""

@@ -1,0 +1,40 @@
+"""Measures a chat or a reward model by the figures that its recipe reports."""
+
+from pathlib import Path
+from typing import ClassVar, cast
+
+from conf.schema import Settings
+from modeling.folder.source import Source
+from modeling.kinds.chat.render import Renderer
+from modeling.kinds.chat.request import ChatBody
+from modeling.kinds.lookup import load_model
+from train.data.chats import read_conversations
+from train.data.staging import Measure, Reader, Row
+from train.evaluation.base import Evaluator, test_rows
+from train.evaluation.report import Evaluation, metrics_table
+from train.recipes.chat.base import ChatRecipe
+from train.recipes.chat.reward import RewardRecipe
+from train.recipes.chat.sft import SftRecipe
+
+
+class ChatEvaluator(Evaluator):
+    recipe: ClassVar[type[ChatRecipe]] = SftRecipe
+
+    def evaluate(self, source: Source, settings: Settings, folder: Path) -> Evaluation:
+        spec = self.recipe.data_spec(settings, source)
+        with test_rows(settings, spec.read, spec.measure) as (rows, _):
+            metrics = self.recipe.score(load_model(source, self.recipe.kind, settings.engine), rows, settings)
+        return Evaluation({"metrics": metrics}, [metrics_table({"test": metrics})])
+
+    def inputs(self, source: Source, settings: Settings) -> tuple[Reader[Row], Measure[Row]]:
+        renderer = Renderer(source, settings.chat.template)
+
+        def measure(row: Row) -> int:
+            messages = cast(ChatBody, row["input"])["messages"]
+            return len(renderer.prompt(messages, renderer.max_positions // 2))
+
+        return read_conversations, measure
+
+
+class RewardEvaluator(ChatEvaluator):
+    recipe = RewardRecipe

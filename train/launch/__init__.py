@@ -1,0 +1,1 @@
+"""Starts the loop on Ray Train, follows it and checks what it left."""

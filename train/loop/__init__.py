@@ -1,0 +1,1 @@
+"""The one training loop, which runs on every worker."""

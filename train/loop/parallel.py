@@ -1,0 +1,89 @@
+"""One recipe over several workers, by DDP or FSDP2. The loop sees the same few calls either way."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from torch import nn
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.utils.checkpoint import checkpoint
+
+from conf.schema import TrainSettings
+from modeling.backends.base import Backend
+from train.data.order import share_out
+from train.data.staging import Row, Rows
+from train.distributed import pooled, rank, whole, workers
+from train.recipes.base import Recipe
+
+EVALUATION_ROWS = 4  # times the rows of a training pass: without gradients they take far less memory
+
+
+class Parallel:
+    def __init__(self, recipe: Recipe, settings: TrainSettings, backend: Backend) -> None:
+        self.recipe = recipe
+        self._most_rows = settings.micro_batch_size or -(-settings.batch_size // workers())
+        precision = backend.training_precision if settings.precision == "auto" else settings.precision
+        self._autocast = functools.partial(backend.autocast, precision == "bf16")
+        self.passes = len(share_out(settings.batch_size, workers(), 0, self._most_rows))  # in a step
+        self._block_calls = 0
+        self.rematerialized = False  # as observed in the last step, whatever the settings say
+
+        layers = recipe.layers()
+        layers[-1].forward = self._counted(layers[-1].forward)
+        if settings.rematerialize:
+            for layer in layers:
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        self._module: nn.Module = recipe
+        if settings.strategy == "fsdp":
+            mesh = init_device_mesh(backend.device.type, (workers(),))
+            for module in (*layers, recipe.model):
+                fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            register_fsdp_forward_method(recipe.model, "outputs")
+        elif workers() > 1:
+            # Otherwise DDP reorders its buckets after its first step, and a resumed run adds in another order.
+            self._module = nn.parallel.DistributedDataParallel(
+                recipe, broadcast_buffers=False, init_sync=False, find_unused_parameters=True
+            )
+
+    def _counted(self, forward: Callable[..., object]) -> Callable[..., object]:
+        def counted(*args: object, **kwargs: object) -> object:
+            self._block_calls += 1
+            return forward(*args, **kwargs)
+
+        return counted
+
+    def backward(self, batch: Sequence[Row]) -> tuple[dict[str, float], int]:
+        """Leaves the gradient of the batch's mean loss. Returns this worker's part of each term, and its rows."""
+        pieces = share_out(len(batch), workers(), rank(), self._most_rows)
+        count, totals = self.recipe.count(batch), defaultdict[str, float](float)
+        for piece in pieces:
+            no_sync = getattr(self._module, "no_sync", None) if piece is not pieces[-1] else None
+            with (no_sync or contextlib.nullcontext)():
+                with self._autocast():  # a worker without rows still takes part, with a weight of zero
+                    terms = self._module([batch[i] for i in piece] or batch[:1])
+                calls, weight = self._block_calls, min(1, len(piece)) / count
+                (terms["loss"] * weight * workers()).backward()  # the workers' gradients are averaged
+            self.rematerialized = self._block_calls > calls
+            for name, term in terms.items():
+                totals[name] += term.item() * weight
+        return dict(totals), sum(map(len, pieces))
+
+    def predict(self, rows: Rows[Row]) -> list[object]:
+        def mine() -> list[object]:
+            found = []
+            for piece in share_out(len(rows), workers(), rank(), EVALUATION_ROWS * self._most_rows):
+                predictions = self.recipe.predict(rows.read(piece if len(piece) else [0]))
+                if len(piece):  # a worker without rows only takes part
+                    found += predictions
+            return found
+
+        return pooled(mine)
+
+    def unshard_trainable(self) -> None:
+        """Makes the trained parameters whole, for saving. A sharded model cannot compute after this."""
+        for module in self.recipe.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if parameter.requires_grad and isinstance(parameter, DTensor):
+                    setattr(module, name, nn.Parameter(whole(parameter)))

@@ -1,0 +1,242 @@
+"""The one training loop. It runs on every worker and knows no recipe by name."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from conf.body import Body
+from conf.errors import CheckError
+from modeling.backends.base import Backend
+from modeling.export.reload import record_examples
+from modeling.folder.manifest import Manifest
+from modeling.folder.source import open_source
+from modeling.kinds.samples import MAX_CALIBRATION, MAX_VALIDATION, Samples
+from train import distributed
+from train.data.order import batch_at
+from train.data.staging import Row, Rows
+from train.distributed import PausedError
+from train.loop import checkpoint, parallel
+from train.recipes.base import recipe_named
+from train.recipes.schedule import Schedule
+from train.recipes.tuning import activations
+from train.run import folder as files
+from train.run.folder import RunFolder
+from train.run.plan import Plan
+from train.run.records import FinalMetrics, Hashes, MetricsRow, Receipt, RunResult, Worker, WorkerStart
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """Holds what one worker saw of one update."""
+
+    terms: dict[str, float]  # its part of the loss, and of each term that the recipe logs
+    notes: dict[str, float]
+    samples: int
+    grad_norm: float
+    grad_abs_sum: dict[str, float]  # by parameter group
+    tokens: int
+    seconds: float
+    memory: dict[str, int]
+
+
+class Loop:
+    def __init__(self, run: RunFolder, plan: Plan, data: Path, backend: Backend) -> None:
+        self.run, self.plan, self.backend = run, plan, backend
+        self.settings = plan.settings.train
+        self.rows = plan.splits(data)
+        self.base = open_source(plan.settings.model.base, plan.settings.model.revision)
+
+        _seed(self.settings.seed)  # the same initial weights on every worker
+        self.recipe = recipe_named(plan.settings.recipe)(plan.settings, self.base, backend)
+        _seed(self.settings.seed + 1 + distributed.rank())  # and different dropout
+        for name, group in self.recipe.groups().items():
+            for parameter in group.parameters:
+                parameter.requires_grad_(name in plan.groups)
+        self.parallel = parallel.Parallel(self.recipe, self.settings, backend)
+        self.groups = {name: group for name, group in self.recipe.groups().items() if name in plan.groups}
+
+        optimizer = torch.optim.AdamW(
+            [{"params": group.parameters} for group in self.groups.values()],
+            lr=1.0,  # each schedule gives the rate itself
+            weight_decay=self.settings.weight_decay,
+            fused=True,
+        )
+        schedules = [_as_function(group.schedule) for group in self.groups.values()]
+        trainable = checkpoint.trainable_parameters(self.recipe)
+        self.state = checkpoint.State(trainable, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedules))
+
+    def train(self, worker: Worker, pause_at: int | None = None) -> None:
+        """Trains from the latest checkpoint. `worker` identifies this process in the records."""
+        state, initial = self.state, self._hashes()
+        checkpoint.restore(self.run, state, self.backend)
+        attempt = self._register_workers(worker)
+        try:
+            state.before = state.before or self._metrics("validation")
+            while state.step < (last := pause_at or self.plan.steps):
+                self.recipe.train()
+                self._record(self.step(), attempt, worker)
+                if state.step % self.settings.checkpoint_every == 0 or state.step == last:
+                    checkpoint.save(self.run, state, self.backend)
+            if not pause_at:
+                self._finish(initial)
+        except PausedError as error:
+            checkpoint.save(self.run, state, self.backend)
+            raise CheckError(f"{error} Once that is mended, the same command resumes at step {state.step}.") from None
+
+    def step(self) -> StepReport:
+        """Makes one update, and returns what this worker saw of it."""
+        state, rows = self.state, self.rows["train"]
+        started, tokens = time.perf_counter(), self.recipe.tokens
+        batch = rows.read(batch_at(state.position, self.settings.batch_size, len(rows), self.settings.seed))
+        batch = self.recipe.complete([{**row, "position": place} for place, row in enumerate(batch, state.position)])
+        state.optimizer.zero_grad()
+        terms, samples = self.parallel.backward(batch)
+        sums = {name: _absolute_sum(group.parameters) for name, group in self.groups.items()}
+        norm = distributed.whole(torch.nn.utils.clip_grad_norm_(state.parameters.values(), self.settings.max_grad_norm))
+        if not math.isfinite(norm):
+            raise CheckError(f"The gradient of step {state.step + 1} is not finite: lower the learning rate.")
+        state.optimizer.step()
+        state.scheduler.step()
+        state.step, state.position = state.step + 1, state.position + len(batch)
+        return StepReport(
+            terms=terms,
+            notes=self.recipe.notes(batch),
+            samples=samples,
+            grad_norm=norm.item(),
+            grad_abs_sum=sums,
+            tokens=self.recipe.tokens - tokens,
+            seconds=time.perf_counter() - started,
+            memory=self.backend.peak_memory(),
+        )
+
+    def _register_workers(self, worker: Worker) -> int:
+        """Writes the start-up records. Returns the number of this attempt."""
+        earlier = self.run.read_log(files.WORKERS)
+        attempt = distributed.gather(1 + max((record["attempt"] for record in earlier), default=0))[0]
+        mine = WorkerStart(
+            attempt=attempt,
+            rank=distributed.rank(),
+            resumed_from=self.state.step,
+            **worker,
+            device=self.backend.describe(),
+        )
+        records = distributed.gather(mine)
+        if distributed.rank() == 0:
+            # Receipts of the steps since the checkpoint stay, as evidence. Their curve is drawn again.
+            kept = [row for row in self.run.read_log(files.METRICS) if row["global_step"] <= self.state.step]
+            self.run.rewrite_log(files.METRICS, kept)
+            self.run.rewrite_log(files.RECEIPTS, self.run.read_log(files.RECEIPTS))
+            self.run.rewrite_log(files.WORKERS, earlier + records)
+        return attempt
+
+    def _record(self, mine: StepReport, attempt: int, worker: Worker) -> None:
+        receipt = Receipt(
+            global_step=self.state.step,
+            attempt=attempt,
+            rank=distributed.rank(),
+            worker=worker["worker"],
+            samples=mine.samples,
+            scheduler_step=self.state.scheduler.last_epoch,
+            grad_norm=mine.grad_norm,
+            schedule=self.recipe.schedule,
+            rematerialize=self.parallel.rematerialized,
+        )
+        gathered = distributed.gather((receipt, mine))
+        if distributed.rank() == 0:
+            self.run.append(files.RECEIPTS, [receipt for receipt, _ in gathered])
+        row, every = self._metrics_row(mine, [report for _, report in gathered]), self.settings.eval_every
+        try:
+            if every and self.state.step % every == 0:
+                row |= {f"validation_{name}": value for name, value in self._metrics("validation").items()}
+        finally:
+            if distributed.rank() == 0:
+                self.run.append(files.METRICS, [row])
+
+    def _metrics_row(self, mine: StepReport, reports: list[StepReport]) -> MetricsRow:
+        row: MetricsRow = {
+            "global_step": self.state.step,
+            "epoch": (self.state.position - 1) // len(self.rows["train"]),
+            **{name: sum(report.terms[name] for report in reports) for name in mine.terms},
+            **mine.notes,
+            "grad_norm": mine.grad_norm,
+            "tokens": sum(report.tokens for report in reports),
+            "seconds": max(report.seconds for report in reports),
+            **{key: max(report.memory[key] for report in reports) for key in mine.memory},
+        }
+        row |= {  # the same, as the logs of other trainers name them
+            "grad_norm_max": row["grad_norm"],
+            "avg_micro_time_s": row["seconds"] / self.parallel.passes,
+            "peak_memory_gib": row[next(iter(mine.memory))] / 2**30,
+        }
+        for name, rate in zip(self.groups, self.state.scheduler.get_last_lr(), strict=True):
+            row |= {f"lr_{name}": float(rate), f"grad_abs_sum_{name}": mine.grad_abs_sum[name]}
+        return row
+
+    def _hashes(self) -> dict[str, str]:
+        frozen = [p for p in self.recipe.parameters() if not p.requires_grad] + list(self.recipe.buffers())
+        tensors = {"frozen": frozen} | {name: group.parameters for name, group in self.groups.items()}
+        return {name: distributed.digest(group) for name, group in tensors.items()}
+
+    def _metrics(self, split: str) -> dict[str, float]:
+        return self.recipe.metrics(self._predict(split))
+
+    def _predict(self, split: str) -> list[object]:
+        self.recipe.eval()
+        return self.parallel.predict(self.rows[split])
+
+    def _finish(self, initial: dict[str, str]) -> None:
+        hashes = {name: Hashes(before=initial[name], after=after) for name, after in self._hashes().items()}
+        predictions = self._predict("validation")
+        fitted, calibrated = self.recipe.calibrate(predictions)
+        validation = self.recipe.metrics(calibrated)
+        split, final = ("test", self._metrics("test")) if "test" in self.rows else ("validation", validation)
+        assert self.state.before is not None
+        metrics = FinalMetrics(final | fitted, split, self.state.before, validation, self.recipe.metrics(predictions))
+        samples = Samples(
+            _inputs(self.rows["train"], MAX_CALIBRATION), _inputs(self.rows["validation"], MAX_VALIDATION)
+        )
+        examples = record_examples(self.recipe.model, samples.validation)
+        sharded = self.settings.strategy == "fsdp"
+        drift = None if sharded else self.recipe.head_drift(self.rows["validation"].read([0]))
+        self.parallel.unshard_trainable()
+        if distributed.rank():
+            return
+        with self.run.new_folder(files.MODEL) as folder:
+            self.recipe.save(folder)
+            samples.write(folder)
+            base = self.base.base, self.base.base_revision
+            Manifest(self.recipe.kind, *base, self.plan.data["train"].hash, examples).write(folder)
+        computed_in = activations(self.plan.settings, self.backend)
+        result = RunResult(metrics, hashes, drift, computed_in, self.backend.repeat_tolerance)
+        self.run.write(files.RESULT, result.to_json())
+
+
+def _as_function(schedule: Schedule) -> Callable[[int], float]:
+    """Wraps the schedule.
+
+    LambdaLR would put the fields of any other callable into its state, and so into each checkpoint.
+    """
+    return lambda step: schedule(step)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _absolute_sum(parameters: list[torch.nn.Parameter]) -> float:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return distributed.whole(torch.nn.utils.get_total_norm(gradients, 1)).item()
+
+
+def _inputs(rows: Rows[Row], most: int) -> list[Body]:
+    """Returns a random sample, since files are often sorted by label."""
+    chosen = np.random.default_rng(0).choice(len(rows), min(most, len(rows)), replace=False)
+    return [row["input"] for row in rows.read(chosen)]

@@ -1,0 +1,116 @@
+"""What a recipe gives the one loop: data, trainable parameters and a loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor, nn
+
+from conf.recipe_table import recipes
+from conf.schema import Settings
+from modeling.backends.base import Backend
+from modeling.folder.source import Source
+from quant.layers import blocks
+from train.data.staging import Measure, Reader, Rows, RowT
+from train.recipes.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Group:
+    parameters: list[nn.Parameter]
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class DataSpec(Generic[RowT]):
+    """Holds what the driver needs before any worker starts."""
+
+    read: Reader[RowT]
+    measure: Measure[RowT]
+    schedule: str  # the one that the base allows: prefix or plain
+    groups: tuple[str, ...]  # the names of the parameter groups
+    sample: Callable[[], dict[str, str]]  # split -> file, for a run without `data.train`
+    sample_batch_size: int = 0  # for that run, where its one epoch needs more steps than the usual size gives
+
+
+PredictionT = TypeVar("PredictionT")
+
+
+class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
+    kind: ClassVar[str]
+    model: Any  # a module, and a `modeling.kinds.base.Model`
+    schedule: str  # as it really computes: prefix or plain
+    tokens: int = 0  # computed so far
+
+    @abstractmethod
+    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
+        super().__init__()
+
+    @staticmethod
+    @abstractmethod
+    def data_spec(settings: Settings, base: Source) -> DataSpec[RowT]:
+        """Checks the settings and the base, before any worker starts. Raises InputError."""
+
+    @staticmethod
+    def locate_files(settings: Settings) -> Settings:
+        """Returns the settings with the recipe's own files named so that a worker in another folder finds them."""
+        return settings
+
+    @abstractmethod
+    def groups(self) -> dict[str, Group]: ...
+
+    def complete(self, batch: list[RowT]) -> list[RowT]:
+        """Adds what only the model in training can supply. Every worker calls it with the whole batch."""
+        return batch
+
+    def notes(self, batch: Sequence[RowT]) -> dict[str, float]:
+        """Returns figures of a completed batch, for the log."""
+        return {}
+
+    @abstractmethod
+    def count(self, rows: Sequence[RowT]) -> int:
+        """Returns the number of terms in the loss. The loop divides by its sum over the whole global batch."""
+
+    @abstractmethod
+    def forward(self, rows: Sequence[RowT]) -> dict[str, Tensor]:
+        """Returns the `loss` summed over its terms, and any parts of it to log. A training row has its `position`."""
+
+    @abstractmethod
+    def predict(self, rows: Sequence[RowT]) -> list[PredictionT]:
+        """Returns what `calibrate` and `metrics` need to know about `rows`."""
+
+    def calibrate(self, predictions: list[PredictionT]) -> tuple[dict[str, float], list[PredictionT]]:
+        """Fits whatever is fitted on validation rows after training. Returns it, and the predictions under it."""
+        return {}, predictions
+
+    @staticmethod
+    @abstractmethod
+    def metrics(predictions: list[PredictionT]) -> dict[str, float]: ...
+
+    @staticmethod
+    def score(model: Any, rows: Rows[RowT], settings: Settings) -> dict[str, float]:
+        """Returns figures of an exported model, where the recipe has any that need no training state."""
+        return {}
+
+    @classmethod
+    def to_submit(cls, model: str, settings: Settings) -> tuple[str, Settings]:
+        """Returns what `seatrial run` deploys, given the trained folder, and the settings to submit it with."""
+        return model, replace(settings, kind=cls.kind)
+
+    def head_drift(self, rows: Sequence[RowT]) -> float | None:
+        """Returns the most that an output moves between a BF16 head and the FP32 one."""
+        return None
+
+    def layers(self) -> list[nn.Module]:
+        """Returns the units of rematerialisation and of sharding."""
+        return list(blocks(self.model).values())
+
+    @abstractmethod
+    def save(self, to: Path) -> None: ...
+
+
+def recipe_named(name: str) -> type[Recipe]:
+    return resolve_name(recipes()[name].recipe)

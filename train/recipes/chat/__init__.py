@@ -1,0 +1,1 @@
+"""The recipes that learn from written conversations: sft, dpo and reward."""

@@ -1,0 +1,103 @@
+"""What the recipes for chat models have in common."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from conf.errors import InputError
+from conf.schema import Settings
+from modeling.backends.base import Backend
+from modeling.folder.source import Source
+from modeling.kinds.chat.model import ChatModel
+from modeling.kinds.chat.output import OutputLayer
+from modeling.kinds.chat.render import Renderer, Turn
+from modeling.kinds.chat.request import Messages
+from modeling.tree.packing import tree_size
+from train.data.staging import RowT
+from train.recipes import tuning
+from train.recipes.base import Group, Recipe
+from train.recipes.schedule import Schedule
+
+SCORED_ROWS = 16  # in one pass
+
+
+class ChatRecipe(Recipe[RowT, dict[str, float]]):
+    kind = "chat"
+    is_classifier: ClassVar = False  # it trains a head that scores, in place of the output layer
+
+    def __init__(self, settings: Settings, base: Source, backend: Backend, trees: bool = True) -> None:
+        super().__init__(settings, base, backend)
+        self.settings = settings
+        self.tuned = tuning.TrainableModel(settings, base, backend, trees, classifier=self.is_classifier)
+        self.model = self.build(base, backend)
+        self.schedule = settings.train.schedule
+
+    def build(self, base: Source, backend: Backend) -> Any:
+        network, sharded = self.tuned.network, self.settings.train.strategy == "fsdp"
+        # A graph would hold the addresses of weights that training replaces.
+        engine = replace(
+            self.settings.engine, activations=tuning.activations(self.settings, backend), cuda_graphs=False
+        )
+        return ChatModel(
+            network, OutputLayer(network.hf_model, backend, engine, sharded), base, self.settings.chat, engine
+        )
+
+    @property
+    def unshared(self) -> bool:
+        return self.schedule == "plain"
+
+    @property
+    def tokens(self) -> int:  # type: ignore[override]
+        return self.model.backbone.tokens_computed
+
+    def groups(self) -> dict[str, Group]:
+        [name] = group_names(self.settings)
+        return {name: Group([p for p in self.parameters() if p.requires_grad], Schedule.of_body(self.settings.train))}
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self.tuned.train(mode)
+        return self
+
+    @staticmethod
+    def metrics(predictions: list[dict[str, float]]) -> dict[str, float]:
+        """Returns means. Each prediction holds sums, and the `count` that they are over."""
+        totals: Counter[str] = Counter()
+        for prediction in predictions:
+            totals.update(prediction)
+        count = totals.pop("count")
+        return {name: total / count for name, total in totals.items()}
+
+    def save(self, to: Path) -> None:
+        self.tuned.save(to)
+
+
+def group_names(settings: Settings) -> tuple[str]:
+    return ("weights" if settings.model.full else "lora",)
+
+
+def refuse_sharding(settings: Settings) -> None:
+    if settings.train.strategy == "fsdp":
+        raise InputError(f"train.strategy=fsdp does not suit {settings.recipe}, which runs two policies: use ddp.")
+
+
+def assistant_turns(renderer: Renderer, messages: Messages, first: int = 0) -> list[Turn]:
+    """Renders each turn as it was served, since a template may show a turn differently once it lies in the past."""
+    places = [index for index in range(max(1, first), len(messages)) if messages[index]["role"] == "assistant"]
+    return [renderer.turn(messages[: index + 1]) for index in reversed(places)][::-1]  # the longest may be refused
+
+
+def size_of(turns: Sequence[Turn]) -> int:
+    return tree_size([turn.path for turn in turns])
+
+
+def pairwise_terms(rewards: Tensor) -> dict[str, Tensor]:
+    """Returns the Bradley-Terry loss, of rewards that are chosen and rejected in turn. A tie counts as half right."""
+    margins = rewards[0::2] - rewards[1::2]
+    loss = -torch.nn.functional.logsigmoid(margins).sum()
+    return {"loss": loss, "accuracy": ((margins.detach().sign() + 1) / 2).sum(), "margin": margins.detach().sum()}

@@ -1,0 +1,61 @@
+"""Direct preference optimisation (Rafailov et al. 2023), against the policy that the run started from."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from conf.schema import Settings
+from modeling.backends.base import Backend
+from modeling.folder.source import Source
+from modeling.kinds.chat.render import Renderer, Turn
+from modeling.kinds.samples import shipped
+from train.data.chats import PairRow, read_pairs
+from train.recipes import tuning
+from train.recipes.base import DataSpec
+from train.recipes.chat.base import ChatRecipe, assistant_turns, group_names, pairwise_terms, refuse_sharding, size_of
+
+
+def _sides(renderer: Renderer, rows: Sequence[PairRow]) -> list[list[Turn]]:
+    """Returns the turns of each row's chosen side, and then those of its rejected side."""
+    return [
+        assistant_turns(renderer, row["prompt"] + side, len(row["prompt"]))
+        for row in rows
+        for side in (row["chosen"], row["rejected"])
+    ]
+
+
+class DpoRecipe(ChatRecipe[PairRow]):
+    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
+        super().__init__(settings, base, backend)
+        self._initial = tuning.InitialPolicy(self.tuned)
+
+    @staticmethod
+    def data_spec(settings: Settings, base: Source) -> DataSpec[PairRow]:
+        refuse_sharding(settings)
+        renderer, schedule = Renderer(base, settings.chat.template), tuning.check_base(settings, base, may_be_full=True)
+        return DataSpec(
+            read_pairs,
+            lambda row: size_of([turn for side in _sides(renderer, [row]) for turn in side]),
+            schedule,
+            group_names(settings),
+            lambda: shipped("pairs"),
+        )
+
+    def count(self, rows: Sequence[PairRow]) -> int:
+        return len(rows)
+
+    def forward(self, rows: Sequence[PairRow]) -> dict[str, Tensor]:
+        sides = _sides(self.model.renderer, rows)
+        turns = [turn for side in sides for turn in side]
+        with self._initial.in_place(self.training):
+            initial, _ = self.model(turns, self.unshared)
+        gains = (self.model(turns, self.unshared)[0] - initial).split(
+            [sum(len(t.reply) for t in side) for side in sides]
+        )
+        rewards = self.settings.dpo.beta * torch.stack([gain.sum() for gain in gains])
+        return pairwise_terms(rewards)
+
+    @torch.no_grad()
+    def predict(self, rows: Sequence[PairRow]) -> list[dict[str, float]]:
+        return [{name: total.item() for name, total in self(rows).items()} | {"count": len(rows)}]

@@ -1,0 +1,1 @@
+"""The recipe for decision models, and the figures of their quality."""

@@ -1,0 +1,1 @@
+"""The recipes for flow transformers: flow and fusion."""

@@ -1,1 +1,0 @@
-"""Reinforcement learning: rewards, the objective and the prefix schedule."""

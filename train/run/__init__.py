@@ -1,0 +1,1 @@
+"""A run's plan, its folder, its records and their audit."""
