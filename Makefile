@@ -14,13 +14,13 @@ run: install
 	$(BIN)/seatrial run
 
 test: quick
-	$(BIN)/pytest -m 'slow and not drill' --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m 'slow and not extended' --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 drills: install
-	$(BIN)/pytest -m drill
+	$(BIN)/pytest -m 'drill or extended'
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """A submission, and the statuses that it may pass through."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -31,6 +32,12 @@ NEXT: dict[Status, set[Status]] = {
     Status.FAILED: {Status.TORNDOWN},
     Status.TORNDOWN: set(),
 }
+
+
+@functools.lru_cache(maxsize=1024)
+def _restored(stored: str) -> Settings:
+    """Restores settings once. That takes tens of milliseconds, and each request of a first check reads a new row."""
+    return restore(json.loads(stored))
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ class Submission:
 
     @cached_property
     def settings(self) -> Settings:
-        return restore(self.stored_settings)
+        return _restored(json.dumps(self.stored_settings))
 
     @property
     def shares_base(self) -> bool:

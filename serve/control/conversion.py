@@ -16,7 +16,7 @@ from conf.kinds import served_kinds
 from conf.transfer import download
 from load_tests.traffic.base import traffic_of
 from modeling.backends import machine
-from modeling.backends.placement import FP4_SHARE, Need
+from modeling.backends.placement import FP4_SHARE, Footprint, Need
 from modeling.export.writer import Export
 from modeling.folder.source import BASE, Source, open_source, stored_source
 from modeling.kinds.lookup import kind_named, kind_of
@@ -64,14 +64,17 @@ def convert(
         return {"kind": kind_name, "artifact_hash": file_hash(out / MANIFEST), "figures": figures}
 
 
-def need(submission: Submission, allowed: Sequence[str] | None) -> Need:
-    """Returns what `convert` needs of a GPU."""
+def estimate(submission: Submission, allowed: Sequence[str] | None) -> tuple[Need, Footprint | None]:
+    """Returns what `convert` needs of a GPU, and about what it will store. That is None where replicas are shared."""
     with _local(submission.model, allowed) as (name, folders):
         source = open_source(name, allowed=folders)
-        footprint = kind_named(served_kind(source, submission.kind)).footprint(source)
+        kind = kind_named(served_kind(source, submission.kind))
+        dense, shares_base = kind.footprint(source), kind.shares_base(source, submission.settings)
         if is_fp4(source.network):  # it is held against its dense form
-            footprint = replace(footprint, weight_bytes=int(footprint.weight_bytes / FP4_SHARE))
-    return footprint.conversion(f"converting {submission.id}", to_fp4=submission.precision == "fp4")
+            dense = replace(dense, weight_bytes=int(dense.weight_bytes / FP4_SHARE))
+    to_fp4 = submission.precision == "fp4"
+    stored = replace(dense, weight_bytes=int(dense.weight_bytes * FP4_SHARE)) if to_fp4 else dense
+    return dense.conversion(f"converting {submission.id}", to_fp4), None if shares_base else stored
 
 
 def _base_hash(folder: Path) -> str:

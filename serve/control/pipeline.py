@@ -8,7 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from conf.body import Body
 from conf.errors import CheckError, InputError, shortage
-from modeling.backends.placement import Need, NoRoomError
+from modeling.backends.placement import Footprint, Need, NoRoomError
 from registry.submission import Status, Submission, SubmissionUpdate
 from serve.control.fleet import Fleet
 
@@ -65,8 +65,12 @@ def _convert(fleet: Fleet, submission: Submission, is_command: bool) -> Submissi
     arguments = submission, fleet.stores.artifacts_url, allowed, fleet.registry.entry(inputs_key(submission.id))
     on_this_disk, gpus = Path(submission.model).is_absolute() or fleet.artifacts.is_local, 0.0
     if fleet.placer.device_bytes():
-        measuring = ray.remote(max_calls=1, num_cpus=0)(_need)
-        need = _need(submission, allowed) if is_command else ray.get(measuring.remote(submission, allowed))
+        if is_command:
+            need, footprint = _estimate(submission, allowed)
+        else:
+            need, footprint = ray.get(ray.remote(max_calls=1, num_cpus=0)(_estimate).remote(submission, allowed))
+        if footprint:  # a conversion may take an hour, so replicas that would find no room are refused before it
+            fleet.placer.reserve(fleet.placer.replicas_of(submission, footprint))
         gpus = fleet.placer.reserve(need)
     # A fresh process, which gives its memory back.
     task = ray.remote(max_calls=1, num_cpus=0, num_gpus=gpus, max_retries=1)(_task)
@@ -83,10 +87,10 @@ def _convert(fleet: Fleet, submission: Submission, is_command: bool) -> Submissi
         raise
 
 
-def _need(submission: Submission, allowed: list[str] | None) -> Need:
-    from serve.control.conversion import need
+def _estimate(submission: Submission, allowed: list[str] | None) -> tuple[Need, Footprint | None]:
+    from serve.control.conversion import estimate
 
-    return need(submission, allowed)
+    return estimate(submission, allowed)
 
 
 def _task(

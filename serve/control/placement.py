@@ -62,10 +62,11 @@ class GpuPlacer:
         finally:
             remove_placement_group(group)
 
-    def replicas_of(self, submission: Submission) -> Need:
+    def replicas_of(self, submission: Submission, footprint: Footprint | None = None) -> Need:
+        """Returns what the replicas need. Before the submission is converted, give the expected `footprint`."""
         figures = submission.figures
         stored: Any = figures.get("footprint", {"weight_bytes": figures.get("size_bytes", 0)})
-        footprint = Footprint(**stored)
+        footprint = footprint or Footprint(**stored)
         cache_mb = operator.attrgetter(current_key(footprint.cache_setting))(submission.settings)
         return footprint.replicas(submission.id, submission.settings, cache_mb, self.device_bytes() or 0)
 

@@ -13,7 +13,7 @@ from apps.cluster import connection
 from tests.support import servers
 from tests.support.command import BRIEF_CHECK, Seatrial
 
-pytestmark = [pytest.mark.slow, pytest.mark.drill]
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 # `ray start` only joins a second node to a cluster whose address is not loopback.
 NODES = """
 import os, pathlib, sys, time

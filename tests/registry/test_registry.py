@@ -57,6 +57,11 @@ def test_only_allowed_changes_of_status_happen_and_each_leaves_its_reason(regist
     assert [event.message for event in registry.events(id)] == ["Submitted.", *(f"to {s}" for s in history[1:])]
 
 
+def test_rows_with_the_same_settings_restore_them_once(registry):
+    id = new(registry, "slo.p95_ms=123").id
+    assert registry.get(id).settings is registry.get(id).settings is not new(registry).settings
+
+
 def test_of_racing_callers_one_changes_the_status(registry):
     id = new(registry).id
     with ThreadPoolExecutor(8) as pool:

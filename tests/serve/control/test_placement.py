@@ -9,7 +9,9 @@ from conf.load import load
 from modeling.backends.placement import GIB, Footprint, Need, NoRoomError
 from modeling.folder.source import open_source
 from modeling.kinds.lookup import kind_named
-from serve.control import placement
+from registry.stores import Stores
+from serve.control import pipeline, placement
+from serve.control.fleet import Fleet, Service
 from tests.support import tiny
 from tests.support.command import BRIEF_CHECK, Seatrial
 from train.launch import sizing
@@ -72,6 +74,21 @@ def test_a_cluster_that_can_grow_is_waited_for_within_a_limit(monkeypatch, caplo
     assert "Waiting for the cluster to add a GPU for training" in caplog.text
 
 
+def test_a_model_that_loses_its_room_while_it_is_converted_waits_for_a_redeploy(base, monkeypatch):
+    def no_room(*_):
+        raise NoRoomError("There is no room.")
+
+    monkeypatch.setattr("serve.control.hosting.Hosting.ensure", no_room)
+    fleet = Fleet(Stores.from_environment(), Service("", {}))
+    id = fleet.registry.create(str(base), "m", "bf16", load(None)).id
+    fleet.registry.update(id, artifact_hash="stored")
+    submission = pipeline.finish(fleet, id)
+    assert (submission.status, submission.reason) == (
+        "inactive",
+        f"There is no room. Then run `seatrial redeploy {id}`.",
+    )
+
+
 @pytest.mark.slow
 def test_work_shares_a_declared_gpu_while_it_fits_and_is_refused_by_name_when_it_does_not(tmp_path, base, tickets):
     training = f"model.base={base}", f"data.train={tickets}", "train.steps=2"
@@ -82,11 +99,9 @@ def test_work_shares_a_declared_gpu_while_it_fits_and_is_refused_by_name_when_it
         model = seatrial("train", *training)["model"]
 
         too_large = seatrial("submit", model, "name=second", "serve.gpus=1", *BRIEF_CHECK, status=1)
-        assert too_large["status"] == "inactive"
+        assert (too_large["status"], too_large["artifact_hash"]) == ("failed", None)
         assert f"held by {first['id']} ({first['gpus']:.2f})" in too_large["reason"]
-        rest = f"serve.gpus={1 - first['gpus']:.2f}"
-        assert seatrial("redeploy", too_large["id"], rest)["status"] == "deployed"
-
-        assert f"seatrial deactivate {too_large['id']}" in seatrial("train", *training, "name=b", status=1)["error"]
-        refused = seatrial("submit", model, "name=third", status=1)
-        assert (refused["status"], "no room on a GPU for converting" in refused["reason"]) == ("failed", True)
+        assert (
+            f"seatrial deactivate {first['id']}"
+            in seatrial("train", *training, "name=b", "train.gpus=1", status=1)["error"]
+        )
