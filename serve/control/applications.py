@@ -1,5 +1,6 @@
 """The Serve applications: one gateway, one supervisor, and those of the running submissions."""
 
+import threading
 import time
 from collections.abc import Collection
 from typing import Any
@@ -21,6 +22,9 @@ GATEWAY, SUPERVISOR, PREFIX = "seatrial-gateway", "seatrial-supervisor", "seatri
 ON_HEAD = {HEAD_NODE: 0.001}  # where the default registry's file is
 TARGET_REQUESTS = 4  # in flight at each replica; above it, a range of replicas grows
 SHARED_REQUESTS = 1024  # in flight at a shared replica; the gateway holds each submission to its own queue
+
+# Serve changes cloudpickle's global state while it defines a deployment, so two threads at once can fail.
+_DEFINING = threading.Lock()
 
 _ENVIRONMENT = {
     # Our handlers never block, so Serve's extra threads would only add two hand-overs to each request.
@@ -90,16 +94,17 @@ def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
     if most > fewest:
         bounds = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": TARGET_REQUESTS}
         scaling = {"autoscaling_config": bounds | {"upscale_delay_s": 10, "downscale_delay_s": 120}}
-    deployment = serve.deployment(
-        SharedReplica if submission.shares_base else Replica,
-        max_ongoing_requests=SHARED_REQUESTS if submission.shares_base else settings.serve.queue,
-        max_constructor_retry_count=2,
-        health_check_period_s=2,
-        **scaling,
-        **options(num_cpus=settings.engine.threads or 0, num_gpus=gpus),
-    )
-    arguments = (submission.kind, settings.engine) if submission.shares_base else (submission,)
-    launch(PREFIX + submission.application, deployment.bind(*arguments, artifacts_url))
+    with _DEFINING:
+        deployment = serve.deployment(
+            SharedReplica if submission.shares_base else Replica,
+            max_ongoing_requests=SHARED_REQUESTS if submission.shares_base else settings.serve.queue,
+            max_constructor_retry_count=2,
+            health_check_period_s=2,
+            **scaling,
+            **options(num_cpus=settings.engine.threads or 0, num_gpus=gpus),
+        )
+        arguments = (submission.kind, settings.engine) if submission.shares_base else (submission,)
+        launch(PREFIX + submission.application, deployment.bind(*arguments, artifacts_url))
 
 
 def ask_replicas(submission: Submission, method: str) -> list[Any]:
