@@ -155,7 +155,7 @@ def deactivate(id: str) -> Result:
     """Take a submission out of service and free its replicas."""
     from apps.commands import serving
 
-    return serving.retire(id, "deactivate")
+    return serving.act("deactivate", id)
 
 
 @app.command()
@@ -171,7 +171,39 @@ def teardown(id: str) -> Result:
     """Remove a submission's application and artifacts. Its history stays."""
     from apps.commands import serving
 
-    return serving.retire(id, "teardown")
+    return serving.act("teardown", id)
+
+
+@app.command()
+def promote(id: str) -> Result:
+    """Complete a rollout now: full weight, and the end of what it replaces."""
+    from apps.commands import serving
+
+    return serving.act("promote", id)
+
+
+@app.command()
+def pause(id: str) -> Result:
+    """Hold a rollout at its present weight."""
+    from apps.commands import serving
+
+    return serving.act("pause", id)
+
+
+@app.command()
+def resume(id: str) -> Result:
+    """Let a paused rollout go on."""
+    from apps.commands import serving
+
+    return serving.act("resume", id)
+
+
+@app.command()
+def rollback(name: str) -> Result:
+    """Return a name to its earlier model, which starts before the new one stops."""
+    from apps.commands import serving
+
+    return serving.act("rollback", name)
 
 
 @app.command()
@@ -210,6 +242,10 @@ def _execute(arguments: list[str]) -> Result:
     except Exception as error:
         if message := shortage(error):
             return Result.failure(message, 1)
+        from registry.database import AWAY
+
+        if isinstance(error, AWAY):
+            return Result.failure(f"The registry's database is away: {str(error.orig).splitlines()[0]}", 1)
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
             return Result.failure(f"{error.filename or 'A file'}: {error.strerror}.", 2)
         raise

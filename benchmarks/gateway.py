@@ -29,8 +29,11 @@ def measure() -> None:
 
     @serve.deployment(**applications.options())
     class Nothing:
-        async def infer(self, _: object) -> DecisionReply:
+        async def infer(self, *_: object) -> DecisionReply:
             return DecisionReply({}, {})
+
+        async def probe(self) -> set[int]:
+            return set()
 
     @serve.deployment(**applications.options())
     class Ingress:

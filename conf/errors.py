@@ -1,4 +1,4 @@
-"""The two failures that reach a user as one sentence and no traceback."""
+"""The failures that reach a user as one sentence and no traceback."""
 
 import re
 
@@ -9,6 +9,10 @@ class InputError(Exception):
 
 class CheckError(Exception):
     """Reports a check or a stage that did not pass, with exit status 1. The message holds the figures."""
+
+
+class OutageError(CheckError):
+    """Reports that storage is away. Whatever failed for that reason is tried again, and no submission is blamed."""
 
 
 # Libraries raise their own classes for these, and Ray wraps those, so only the system's words are common to all.

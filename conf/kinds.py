@@ -23,6 +23,7 @@ class KindEntry:
     traffic: str | None = None  # a `load_tests.traffic.base.Traffic`
     requests: tuple[str, ...] = ()  # subclasses of `serve.gateway.kinds.base.InferenceRequest`, one for each route
     form: Path | None = None  # the JavaScript module with which the page asks it
+    gate_reader: str | None = None  # a function from a `Source` and `Settings` to the gate rows of `quality.data`
 
 
 _BUILT_IN = {
@@ -32,6 +33,7 @@ _BUILT_IN = {
         "load_tests.traffic.decision:TRAFFIC",
         ("serve.gateway.kinds.decision:SystemOneRequest",),
         FORMS / "decision.js",
+        "train.evaluation.decision:read_gate_rows",
     ),
     "chat": KindEntry(
         "modeling.kinds.chat.kind:ChatKind",
@@ -39,6 +41,7 @@ _BUILT_IN = {
         "load_tests.traffic.chat:TRAFFIC",
         ("serve.gateway.kinds.chat:ChatRequest", "serve.gateway.kinds.chat:CompletionRequest"),
         FORMS / "chat.js",
+        "train.evaluation.chat:read_gate_rows",
     ),
     "image": KindEntry(
         "modeling.kinds.image.kind:ImageKind",

@@ -129,5 +129,7 @@ def _check(settings: Settings) -> None:
     for key, text in (("template", settings.chat.template), ("reward_template", settings.chat.reward_template)):
         if text is not None and "{{" not in text:
             raise InputError(f"chat.{key} prints nothing of the messages: give the template's text, not a file's name.")
+    if settings.watch.webhook is not None and not re.fullmatch(r"(?i)https?://[^\s/]+\S*", settings.watch.webhook):
+        raise InputError("watch.webhook is not valid: use an http:// or https:// URL.")
     if settings.name is not None and not NAME.fullmatch(settings.name):
         raise InputError(f"name={settings.name} is not valid: use up to 63 letters, digits, '.', '_' or '-'.")

@@ -50,7 +50,7 @@ class DataSettings:
     train: str | None = fixed(None, "Training file or URL. Unset: the recipe's sample.")
     validation: str | None = fixed(None, "Validation file. Unset: held out of `data.train`.")
     test: str | None = fixed(None, "Test file, used for the final figures only.")
-    holdout: float = fixed(0.1, "Share of `data.train` held out, up to 1,000 rows.", 0.001, 0.5)
+    holdout: float = fixed(0.1, "Share of `data.train` held out, by each row's hash.", 0.001, 0.5)
     text_column: str | None = fixed(None, "A table's text column. Unset: found by its name.")
     label_column: str | None = fixed(None, "A table's label column. Unset: found by its name.")
     question: str | None = fixed(None, "The question that a table answers. Unset: its label column's name.")
@@ -72,7 +72,7 @@ class TrainSettings:
     max_grad_norm: float = fixed(1.0, "Gradients are clipped to this norm.", 1e-6)
     label_smoothing: float = fixed(0.05, "Share of a label spread over all options.", 0, 0.9)
     brier_weight: float = fixed(0.5, "Weight of the Brier term beside the cross-entropy.", 0)
-    seed: int = fixed(0, "Seeds the split, the order of rows and the initial weights.", 0, 2**31)
+    seed: int = fixed(0, "Seeds the order of rows and the initial weights.", 0, 2**31)
     workers: int = fixed(1, "Training processes; each is on a GPU of its own if the cluster has any.", 1)
     gpus: float | None = setting(None, "A worker's share of its GPU. Unset: by the memory that it needs.", 0.001, 1)
     strategy: str = fixed("ddp", "`fsdp` shards the base over the workers.", of=("ddp", "fsdp"))
@@ -190,6 +190,10 @@ class ServeSettings:
         fewest, _, most = self.replicas.partition("-")
         return int(fewest), int(most or fewest)
 
+    @property
+    def queue_limit(self) -> int:
+        return self.queue * self.replica_range[1]
+
 
 @dataclass(frozen=True)
 class StressSettings:
@@ -198,6 +202,16 @@ class StressSettings:
     warmup: int = setting(5, "Requests sent first and not measured.", 0, 10_000)
     max_requests: int = setting(600, "An inconclusive check gathers more, up to this many.", 1, 100_000)
     timeout_s: float = setting(30.0, "A request that takes longer has failed.", 0.001, 3600)
+    inputs: str | None = setting(None, "JSON Lines of requests to send. Unset: the model's validation inputs.")
+    prompt_tokens: int | None = setting(None, "Each request's text is repeated or cut to this length.", 1, 1 << 18)
+    reply_tokens: int | None = setting(None, "Chat: the exact length of each reply. Unset: up to 16.", 1, 1 << 18)
+
+
+@dataclass(frozen=True)
+class QualitySettings:
+    data: str | None = setting(None, "Labelled file for the quality gate. Unset: the run's validation rows.")
+    min: float | None = setting(None, "Gate: least score of a new submission.", 0, 1)
+    max_drop: float | None = setting(0.02, "Gate: most that it may score below the incumbent; `null` for none.", 0, 1)
 
 
 @dataclass(frozen=True)
@@ -217,7 +231,7 @@ class SloSettings:
 @dataclass(frozen=True)
 class RolloutSettings:
     steps: int = setting(4, "Steps to full traffic beside an incumbent, each doubling the weight; 0 for none.", 0, 16)
-    step_s: float = setting(60.0, "Length of a step.", 0.1)
+    step_s: float = setting(60.0, "Least length of a step.", 0.1)
     replace: bool = setting(False, "Take over from older submissions of this name and precision, and retire them.")
 
 
@@ -230,6 +244,7 @@ class WatchSettings:
     dry_run: bool = setting(False, "Only flag what would be deactivated, rolled back or torn down.")
     retention_s: float | None = setting(604800.0, "Time after which an inactive submission is torn down.", 0)
     vote_alpha: float = setting(0.05, "Chance that votes ever deactivate one of equally liked models.", 0, 0.5)
+    webhook: str | None = setting(None, "URL that is sent each change of status and each flag, as JSON.")
 
 
 @dataclass(frozen=True)
@@ -254,6 +269,7 @@ class Settings:
     engine: EngineSettings = field(default_factory=EngineSettings)
     serve: ServeSettings = field(default_factory=ServeSettings)
     stress: StressSettings = field(default_factory=StressSettings)
+    quality: QualitySettings = field(default_factory=QualitySettings)
     slo: SloSettings = field(default_factory=SloSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     watch: WatchSettings = field(default_factory=WatchSettings)

@@ -165,11 +165,14 @@ def conclude(environment: Any, **_: object) -> None:
     options = environment.parsed_options
     if options.samples:
         write_samples(Path(options.samples), samples)
+    passed = []
     for model in sorted({sample.model for sample in samples}):
         own = [sample for sample in samples if sample.model == model]
         print(json.dumps({"model": model} | dataclasses.asdict(summarise(own))))
-        if options.hand_in and not _hand_in(environment.host or Caller.host, model, own):
-            environment.process_exit_code = 1
+        if options.hand_in:
+            passed.append(_hand_in(environment.host or Caller.host, model, own))
+    if options.hand_in:  # Locust's own status is 1 after any failure, even one that the SLO allows
+        environment.process_exit_code = 0 if passed and all(passed) else 1
 
 
 def _hand_in(host: str, model: str, own: list[Sample]) -> bool:

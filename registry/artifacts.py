@@ -1,5 +1,6 @@
 """The model folders that replicas load: one for each submission, in a folder or on S3."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -11,11 +12,13 @@ from pathlib import Path
 from filelock import FileLock
 from upath import UPath
 
-from conf.errors import CheckError
+from conf.errors import CheckError, OutageError, shortage
 from conf.home import home
 from conf.transfer import download, upload
+from registry.lease import check_leases
 
 MANIFEST = "seatrial.json"
+STORAGE_AWAY = "The artifact storage is away"  # by these words an outage is known in what Serve says of a replica
 
 
 def cache_root() -> Path:
@@ -46,16 +49,28 @@ class Artifacts:
         clear_cache([id])
         yield (folder := self._local(id))
         if not self.is_local:
-            upload(folder, self._root / id / "model")
+            check_leases()
+            with reaching_storage():
+                upload(folder, self._root / id / "model")
 
     def read(self, id: str, name: str) -> bytes:
-        return (self._root / id / "model" / name).read_bytes()
+        if (content := self.read_if_there(id, name)) is None:
+            raise _missing(name)
+        return content
+
+    def read_if_there(self, id: str, name: str) -> bytes | None:
+        with reaching_storage(), contextlib.suppress(FileNotFoundError):
+            return (self._root / id / "model" / name).read_bytes()
+        self._check_root()
+        return None
 
     def fetch(self, id: str, manifest_hash: str) -> Path:
         """Returns the folder on this node, with every file's hash checked."""
         folder = self._local(id)
         if self.is_local:
-            _verify(folder, manifest_hash)
+            self._check_root()
+            with reaching_storage():
+                _verify(folder, manifest_hash)
             return folder
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / "lock"):
@@ -63,21 +78,62 @@ class Artifacts:
                 _verify(folder, manifest_hash)
             except CheckError:  # not cached yet, cut short, or damaged since
                 shutil.rmtree(folder, ignore_errors=True)
-                download(self._root / id / "model", folder)
+                with reaching_storage():
+                    download(self._root / id / "model", folder)
                 _verify(folder, manifest_hash)
         return folder
 
     def ids(self) -> set[str]:
-        if self.is_local:
-            return {path.name for path in self._root.glob("*")}
-        # Some S3 servers go on listing a prefix that has no object left.
-        return {Path(key).relative_to(self._root.path).parts[0] for key in self._root.fs.find(self._root.path)}
+        with reaching_storage():
+            return {Path(key).relative_to(self._root.path).parts[0] for key in self._contents(self._root)}
 
     def remove(self, id: str) -> None:
-        if self.is_local:
-            shutil.rmtree(self._local(id).parent, ignore_errors=True)
-        elif (self._root / id).exists():
-            self._root.fs.rm((self._root / id).path, recursive=True)
+        """Raises CheckError if anything is left. s3fs says nothing of the objects that it may not delete."""
+        check_leases()
+        with reaching_storage():
+            if self.is_local:
+                shutil.rmtree(self._local(id).parent, ignore_errors=True)
+            elif self._contents(self._root / id):
+                self._root.fs.rm((self._root / id).path, recursive=True)
+            if left := self._contents(self._root / id):
+                raise CheckError(f"{left[0]} could not be deleted: check the right to delete there.")
+
+    def is_reachable(self) -> bool:
+        try:
+            self._check_root()
+            self.ids()
+        except CheckError:
+            return False
+        return True
+
+    def _contents(self, folder: UPath) -> list[str]:
+        # Some S3 servers go on listing a prefix that has no object left, so there only the objects count.
+        return [path.path for path in folder.glob("*")] if self.is_local else folder.fs.find(folder.path)
+
+    def _check_root(self) -> None:
+        """Takes a missing root for a disk that is not mounted, since Seatrial never removes it."""
+        with reaching_storage():
+            if self.is_local and not self._root.is_dir():
+                raise OutageError(f"{STORAGE_AWAY}: there is no folder {self._root}.")
+
+
+@contextmanager
+def reaching_storage() -> Iterator[None]:
+    """Turns a failure to reach the storage into OutageError, and a refusal into CheckError."""
+    try:
+        yield
+    except CheckError:
+        raise
+    except (PermissionError, FileNotFoundError) as error:
+        raise CheckError(f"The artifact storage refuses access, or has no such place: {error}.") from None
+    except Exception as error:  # each file system's client has classes of its own
+        if shortage(error):
+            raise
+        raise OutageError(f"{STORAGE_AWAY}: {error}".splitlines()[0]) from error
+
+
+def _missing(name: str) -> CheckError:
+    return CheckError(f"The stored file {name} is missing or was altered: submit the model again.")
 
 
 def file_hash(path: Path) -> str:
@@ -88,7 +144,7 @@ def file_hash(path: Path) -> str:
 def _verify(folder: Path, manifest_hash: str) -> None:
     def check(name: str, expected: str) -> None:
         if not (folder / name).is_file() or file_hash(folder / name) != expected:
-            raise CheckError(f"The stored file {name} is missing or was altered: submit the model again.")
+            raise _missing(name)
 
     check(MANIFEST, manifest_hash)
     for name, expected in json.loads((folder / MANIFEST).read_bytes())["files"].items():

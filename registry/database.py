@@ -11,6 +11,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from conf.errors import InputError
 
+AWAY = sql.exc.OperationalError, sql.exc.InterfaceError  # what a query raises while the database cannot be reached
+
 # Two processes that open a new registry at once must not both create it.
 _LOCKS = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(5347)"}
 

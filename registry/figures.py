@@ -14,6 +14,7 @@ class Latencies(TypedDict):
     errors: dict[str, int]
     ttft_ms: dict[str, float]
     itl_ms: dict[str, float]
+    held_rate: NotRequired[float | None]
 
 
 class IncumbentLatencies(Latencies):
@@ -25,7 +26,9 @@ class CheckFigures(Latencies):
     reason: str
     incumbent: NotRequired[IncumbentLatencies]
     rate: NotRequired[float]  # unknown for samples that were handed in
-    # A round of a sweep has none of these three.
+    control: NotRequired[IncumbentLatencies]  # another submission's check, run to see whether it was slow too
+    # A round of a sweep has none of these four.
+    window: NotRequired[list[float]]  # when it started and ended
     origin: NotRequired[str]
     slo: NotRequired[dict[str, float | None]]
     samples: NotRequired[str]  # the file that holds them
@@ -37,6 +40,16 @@ class SweepFigures(TypedDict):
     rounds: list[CheckFigures]
 
 
+class QualityFigures(TypedDict):
+    verdict: str  # pass, fail, or "not compared"
+    reason: str
+    measure: NotRequired[str]
+    rows: NotRequired[int]
+    score: NotRequired[float]
+    incumbent: NotRequired[str]
+    incumbent_score: NotRequired[float]  # on the rows that both could take
+
+
 class Figures(TypedDict, total=False):
     size_bytes: int
     footprint: Mapping[str, object]  # the fields of `modeling.backends.placement.Footprint`
@@ -45,5 +58,7 @@ class Figures(TypedDict, total=False):
     quality: dict[str, float]
     gpus: float  # each replica's share of a GPU
     shortcuts: dict[str, str]
+    quality_gate: QualityFigures
+    baseline_ms: dict[str, float]  # the percentiles of its fastest passed check: its speed when healthy
     stress: CheckFigures  # of the last check
     sweep: SweepFigures

@@ -1,48 +1,101 @@
-"""Locks that work across machines, and that a killed holder gives up by falling silent."""
+"""Locks that work across machines, and that a killed holder gives up by falling silent.
+
+They are fenced: each write to the registry first proves, in the same transaction, that the writer's leases are still
+its own. So a holder that paused, and was replaced meanwhile, changes nothing when it wakes.
+"""
 
 import contextlib
 import secrets
 import threading
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import sqlalchemy as sql
 
-from registry.database import insert
+from conf.errors import CheckError
+from registry.database import AWAY, insert
 from registry.tables import leases
 
 TTL_S = 20.0
 
 
-@contextlib.contextmanager
-def lease(engine: sql.Engine, name: str, wait: bool = True, ttl_s: float = TTL_S) -> Iterator[bool]:
-    """Yields whether the lease is held, which with `wait` it always is."""
-    holder, released = secrets.token_hex(8), threading.Event()
-    mine = leases.c.name == name, leases.c.holder == holder
+class LeaseLostError(CheckError):
+    pass
 
-    def take() -> bool:
-        values = {"holder": holder, "expires_at": time.time() + ttl_s}
-        statement = insert(engine, leases).values(name=name, **values)
+
+@dataclass(frozen=True)
+class _Lease:
+    engine: sql.Engine
+    name: str
+    holder: str
+    ttl_s: float
+
+    def take(self) -> bool:
+        values = {"holder": self.holder, "expires_at": time.time() + self.ttl_s}
+        statement = insert(self.engine, leases).values(name=self.name, **values)
         statement = statement.on_conflict_do_update(
             index_elements=["name"], set_=values, where=leases.c.expires_at < time.time()
         )
-        with engine.begin() as connection:
+        with self.engine.begin() as connection:
             return connection.execute(statement.returning(leases.c.name)).first() is not None
 
-    def renew() -> None:
-        while not released.wait(ttl_s / 5):
-            with contextlib.suppress(sql.exc.OperationalError), engine.begin() as connection:
-                connection.execute(leases.update().where(*mine).values(expires_at=time.time() + ttl_s))
+    def renew(self, connection: sql.Connection) -> None:
+        """Extends the lease. Its row then stays locked until the transaction ends, so no one can take it over."""
+        if not connection.execute(
+            leases.update().filter(self._own).values(expires_at=time.time() + self.ttl_s)
+        ).rowcount:
+            raise LeaseLostError(f"This process paused for too long, and another has taken over {self.name}.")
 
-    while not take():
+    def keep(self, released: threading.Event) -> None:
+        with contextlib.suppress(LeaseLostError):
+            while not released.wait(self.ttl_s / 5):
+                with contextlib.suppress(*AWAY), self.engine.begin() as connection:
+                    self.renew(connection)
+
+    def release(self) -> None:
+        with contextlib.suppress(*AWAY), self.engine.begin() as connection:  # or it runs out by itself
+            connection.execute(leases.delete().where(self._own))
+
+    @property
+    def _own(self) -> sql.ColumnElement[bool]:
+        return (leases.c.name == self.name) & (leases.c.holder == self.holder)
+
+
+_held: ContextVar[tuple[_Lease, ...]] = ContextVar("held", default=())
+
+
+@contextlib.contextmanager
+def lease(engine: sql.Engine, name: str, wait: bool = True, ttl_s: float | None = None) -> Iterator[bool]:
+    """Yields whether the lease is held, which with `wait` it always is."""
+    mine, released, outer = _Lease(engine, name, secrets.token_hex(8), ttl_s or TTL_S), threading.Event(), _held.get()
+    while not mine.take():
         if not wait:
             yield False
             return
         time.sleep(0.25)
-    threading.Thread(target=renew, daemon=True).start()
+    threading.Thread(target=mine.keep, args=[released], daemon=True).start()
+    _held.set((*outer, mine))
     try:
         yield True
     finally:
+        _held.set(outer)
         released.set()
-        with engine.begin() as connection:
-            connection.execute(leases.delete().where(*mine))
+        mine.release()
+
+
+@contextlib.contextmanager
+def fenced(engine: sql.Engine) -> Iterator[sql.Connection]:
+    """Yields a transaction. Raises LeaseLostError if a lease that this thread took is no longer its own."""
+    with engine.begin() as connection:
+        for held in _held.get():
+            held.renew(connection)
+        yield connection
+
+
+def check_leases() -> None:
+    """Raises LeaseLostError like `fenced`. It goes before a change outside the registry, and gives it a full term."""
+    if held := _held.get():
+        with fenced(held[0].engine):
+            pass

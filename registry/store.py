@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Collection, Mapping
+from dataclasses import fields
 from typing import Any, Unpack
 
 import sqlalchemy as sql
@@ -11,12 +12,16 @@ from conf.errors import InputError
 from conf.load import flatten
 from conf.schema import Settings, StoredSettings
 from registry.database import connect, insert
-from registry.submission import NEXT, Event, Status, Submission, SubmissionUpdate
+from registry.lease import fenced
+from registry.submission import NEXT, Cause, Event, Status, Submission, SubmissionUpdate
 from registry.tables import entries, events, submissions, votes
 
-SUBMISSION_SECTIONS = "quant", "engine", "chat", "serve", "stress", "slo", "rollout"
+SUBMISSION_SECTIONS = "quant", "engine", "chat", "serve", "stress", "quality", "slo", "rollout"
+
+ANNOUNCED = "status", "flag"  # the types of event that the webhook hears
 
 Evidence = Mapping[str, object]  # the figures behind an event
+_EVENTS = sql.select(*(events.c[field.name] for field in fields(Event)))
 
 
 class UnknownSubmissionError(InputError):
@@ -35,7 +40,7 @@ class Registry:
         now, id = time.time(), f"{name}-{precision}-{secrets.token_hex(4)}"
         row = {"id": id, "name": name, "precision": precision, "kind": settings.kind, "model": model}
         row |= {"status": Status.PENDING, "reason": "Submitted."}
-        with self.engine.begin() as connection:
+        with fenced(self.engine) as connection:
             connection.execute(
                 submissions.insert()
                 .values(**row, confined=confined, stored_settings=stored_form(settings), figures={})
@@ -64,10 +69,9 @@ class Registry:
 
     def update(self, id: str, **values: Unpack[SubmissionUpdate]) -> None:
         """Changes anything but the status. `figures` are added to those already there."""
-        with self.engine.begin() as connection:
+        with fenced(self.engine) as connection:
             if "figures" in values:
-                query = sql.select(submissions.c.figures).where(submissions.c.id == id).with_for_update()
-                values["figures"] = connection.execute(query).scalar_one() | values["figures"]
+                values["figures"] = _locked(connection, id, "figures") | values["figures"]
             connection.execute(submissions.update().where(submissions.c.id == id).values(**values))
 
     def move(
@@ -78,33 +82,58 @@ class Registry:
         change = (
             submissions.update()
             .where(submissions.c.id == id, submissions.c.status.in_(sources))
-            .values(status=status, reason=reason, changed_at=time.time(), flag=None, strikes=0)
+            .values(status=status, reason=reason, changed_at=time.time(), flags={}, strikes=0)
+            .values(ramped_at=time.time(), is_paused=False)
         )
         if ramp is not None:
             change = change.values(ramp=ramp)
-        with self.engine.begin() as connection:
+        with fenced(self.engine) as connection:
             if moved := bool(connection.execute(change).rowcount):
                 connection.execute(_event(id, "status", status, reason, figures=figures))
         return moved
 
+    def flag(self, id: str, cause: Cause, message: str | None, figures: Evidence | None = None) -> None:
+        """Raises or rewords a flag, or with no `message` clears it. Raising and clearing each leave an event."""
+        with fenced(self.engine) as connection:
+            flags = _locked(connection, id, "flags")
+            before = flags.pop(cause, None)
+            if message:
+                flags[cause] = message
+            connection.execute(submissions.update().where(submissions.c.id == id).values(flags=flags))
+            if bool(before) != bool(message):
+                name, text = ("flagged", message) if message else ("cleared", f"This no longer holds: {before}")
+                connection.execute(_event(id, "flag", name, text, figures={"cause": cause, **(figures or {})}))
+
     def log(
         self, id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Evidence | None = None
     ) -> None:
-        with self.engine.begin() as connection:
+        with fenced(self.engine) as connection:
             connection.execute(_event(id, type, name, message, seconds, figures))
 
     def events(self, id: str, most: int = 200) -> list[Event]:
         """Returns the submission's history, oldest first. Of its checks, only the latest `most` are there."""
-        mine = events.select().where(events.c.submission == id)
+        mine = _EVENTS.where(events.c.submission == id)
         checks = mine.where(events.c.type == "check").order_by(events.c.id.desc()).limit(most)
         with self.engine.connect() as connection:
             rows = [row for q in (mine.where(events.c.type != "check"), checks) for row in connection.execute(q)]
-        return [Event(**row._asdict()) for row in sorted(rows, key=lambda row: row.id)]
+        return [Event(*row) for row in sorted(rows, key=lambda row: row.id)]
+
+    def unsent_events(self, most: int) -> list[Event]:
+        """Returns the oldest events that the webhook is yet to hear."""
+        with self.engine.connect() as connection:
+            return [
+                Event(*row)
+                for row in connection.execute(_EVENTS.where(events.c.is_unsent).order_by(events.c.id).limit(most))
+            ]
+
+    def mark_sent(self, ids: Collection[int]) -> None:
+        with fenced(self.engine) as connection:
+            connection.execute(events.update().where(events.c.id.in_(ids)).values(is_unsent=False))
 
     def vote(self, key: str, name: str, winner: str | None, loser: str | None) -> None:
         values = {"name": name, "winner": winner, "loser": loser, "time": time.time()}
         statement = insert(self.engine, votes).values(key=key, **values)
-        with self.engine.begin() as connection:
+        with fenced(self.engine) as connection:
             connection.execute(statement.on_conflict_do_update(index_elements=["key"], set_=values))
 
     def tallies(self) -> dict[str, dict[tuple[str | None, str | None], int]]:
@@ -127,19 +156,26 @@ class Registry:
         """Stores a JSON value under `key`. None removes it."""
         upsert = insert(self.engine, entries).values(key=key, value=value)
         upsert = upsert.on_conflict_do_update(index_elements=["key"], set_={"value": value})
-        with self.engine.begin() as connection:
+        with fenced(self.engine) as connection:
             connection.execute(entries.delete().where(entries.c.key == key) if value is None else upsert)
 
     def secret(self) -> str:
         """Signs request ids, and lets Seatrial's own stress checks past the gateway."""
         statement = insert(self.engine, entries).values(key="secret", value=f"s{secrets.token_hex(32)}")
-        with self.engine.begin() as connection:
+        with fenced(self.engine) as connection:
             connection.execute(statement.on_conflict_do_nothing())
         return self.entry("secret")
+
+
+def _locked(connection: sql.Connection, id: str, name: str) -> Any:
+    """Returns a JSON column of the submission, and locks its row. That takes a write, as SQLite has no FOR UPDATE."""
+    column = submissions.c[name]
+    touch = submissions.update().where(submissions.c.id == id).values({name: column})
+    return connection.execute(touch.returning(column)).scalar_one()
 
 
 def _event(
     id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Evidence | None = None
 ) -> sql.Insert:
-    details = {"seconds": seconds, "figures": figures or {}}
+    details = {"seconds": seconds, "figures": figures or {}, "is_unsent": type in ANNOUNCED}
     return events.insert().values(submission=id, time=time.time(), type=type, name=name, message=message, **details)

@@ -25,6 +25,23 @@ class Status(StrEnum):
     TORNDOWN = "torndown"
 
 
+class Cause(StrEnum):
+    """Names why a submission is flagged. Each cause is raised and cleared by itself."""
+
+    DOWN = "down"  # no replica answers
+    FAILING = "failing"  # its last few requests all failed
+    OVERLOADED = "overloaded"  # live traffic fills its queue
+    BUSY = "busy"  # it is past its SLO, by load or by a cause that others share
+    ARTIFACTS = "artifacts"  # they could not be removed
+    # For each of these it would have been removed, had `watch.keep_last` or `watch.dry_run` not spared it.
+    BROKEN = "broken"
+    CHECKS = "checks"
+    ROLLOUT = "rollout"
+    VOTES = "votes"
+    REPLACED = "replaced"
+    RETENTION = "retention"
+
+
 NEXT: dict[Status, set[Status]] = {
     Status.PENDING: {Status.DEPLOYED, Status.INACTIVE, Status.FAILED},
     Status.DEPLOYED: {Status.INACTIVE, Status.TORNDOWN},
@@ -47,7 +64,7 @@ class Event:
     id: int
     submission: str
     time: float
-    type: str  # status, stage, check, rollout, shortcut or flag
+    type: str  # status, stage, check, quality, rollout, shortcut or flag
     name: str  # which status, stage or verdict
     message: str
     seconds: float | None  # how long a stage took
@@ -59,11 +76,12 @@ class SubmissionUpdate(TypedDict, total=False):
 
     kind: str
     reason: str
-    flag: str | None
     stored_settings: StoredSettings
     artifact_hash: str
     figures: Figures
     ramp: float
+    ramped_at: float
+    is_paused: bool
     strikes: int
     attempts: int
     changed_at: float
@@ -78,13 +96,15 @@ class Submission:
     kind: str | None  # unknown until the model has been opened
     status: Status
     reason: str
-    flag: str | None  # why it would have been taken out of service, had a rule not spared it
+    flags: dict[str, str]  # what needs attention, by `Cause`
     model: str  # what was submitted
     confined: bool  # it came over HTTP, and may only name the allowed folders
     stored_settings: StoredSettings
     artifact_hash: str | None  # of the stored folder's manifest, which holds the hashes of the rest
     figures: Figures
     ramp: float  # its weight in a rollout; 1 once that is over
+    ramped_at: float  # when its rollout's present step began
+    is_paused: bool  # its rollout waits for `seatrial resume`
     strikes: int  # failed checks in a row
     attempts: int  # starts of its pipeline
     created_at: float
@@ -94,6 +114,14 @@ class Submission:
     @cached_property
     def settings(self) -> Settings:
         return _restored(json.dumps(self.stored_settings))
+
+    @property
+    def flag(self) -> str | None:
+        return " ".join(self.flags.values()) or None
+
+    @property
+    def is_canary(self) -> bool:
+        return self.status == Status.DEPLOYED and self.ramp < 1
 
     @property
     def shares_base(self) -> bool:
@@ -116,4 +144,4 @@ class Submission:
         shown = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in hidden}
         stored = {current_key(key): value for key, value in self.stored_settings.items()}
         slo = {key.removeprefix("slo."): value for key, value in stored.items() if key.startswith("slo.")}
-        return {**shown, **self.figures, "slo": slo, "application": self.application}
+        return {**shown, **self.figures, "flag": self.flag, "slo": slo, "application": self.application}

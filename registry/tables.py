@@ -1,6 +1,6 @@
 """The registry's tables. Every change to them needs a revision in `migrations/versions`."""
 
-from sqlalchemy import JSON, Boolean, Column, Double, ForeignKey, Integer, MetaData, Table, Text
+from sqlalchemy import JSON, Boolean, Column, Double, ForeignKey, Integer, MetaData, Table, Text, false
 
 metadata = MetaData()
 
@@ -13,7 +13,6 @@ submissions = Table(
     Column("kind", Text),
     Column("status", Text, nullable=False, index=True),
     Column("reason", Text, nullable=False),
-    Column("flag", Text),
     Column("model", Text, nullable=False),
     Column("confined", Boolean, nullable=False),
     Column("stored_settings", JSON, nullable=False),
@@ -25,6 +24,9 @@ submissions = Table(
     Column("created_at", Double, nullable=False),
     Column("changed_at", Double, nullable=False),
     Column("checked_at", Double),
+    Column("flags", JSON, nullable=False, server_default="{}"),
+    Column("is_paused", Boolean, nullable=False, server_default=false()),
+    Column("ramped_at", Double, nullable=False, server_default="0"),
 )
 
 events = Table(
@@ -33,11 +35,12 @@ events = Table(
     Column("id", Integer, primary_key=True),
     Column("submission", Text, ForeignKey("submissions.id"), nullable=False, index=True),
     Column("time", Double, nullable=False),
-    Column("type", Text, nullable=False),  # status, stage, check, rollout or flag
+    Column("type", Text, nullable=False),  # see `registry.submission.Event`
     Column("name", Text, nullable=False),  # which status, stage or verdict
     Column("message", Text, nullable=False),
     Column("seconds", Double),
     Column("figures", JSON, nullable=False),
+    Column("is_unsent", Boolean, nullable=False, server_default=false(), index=True),  # the webhook is yet to hear it
 )
 
 votes = Table(

@@ -3,13 +3,15 @@
 Ray reads its environment when it is imported, so this module imports it only inside its functions.
 """
 
+import asyncio
 import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+    from ray.serve.handle import DeploymentHandle
 
 HEAD_NODE = "node:__internal_head__"  # a resource that only the head node has
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # how a job's runtime environment is handed on to its workers
@@ -43,6 +45,28 @@ def most_gpus() -> float:
     from ray._private.state import state
 
     return (state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)
+
+
+async def call_each_replica(handle: "DeploymentHandle", method: str, timeout_s: float) -> list[Any]:
+    """Returns the answers that came in time. Serve's own `results_async` gives none if one replica is late."""
+    calls = []
+    try:
+        async with asyncio.timeout(timeout_s):
+            results = await handle.broadcast(method)._fetch_replica_results_async()
+            await asyncio.wait(calls := [asyncio.ensure_future(result.get_async()) for result in results])
+    except TimeoutError:
+        pass
+    answers = [call.result() for call in calls if call.done() and not call.cancelled() and not call.exception()]
+    for call in calls:
+        call.cancel()
+    return answers
+
+
+def begin_deletion(application: str) -> None:
+    """Returns at once. Otherwise Serve waits for the replicas to end, and raises after a fixed minute."""
+    from ray import serve
+
+    serve.delete(application, _blocking=False)
 
 
 class LateIngress(ABC):

@@ -24,6 +24,8 @@ from tests.support import tiny
     [
         ("ray._private.parameter:RayParams", ["dashboard_agent_listen_port"]),
         ("ray._private.state:state.get_max_resources_from_cluster_config", []),
+        ("ray.serve:delete", ["_blocking"]),
+        ("ray.serve.handle:DeploymentBroadcastResponse._fetch_replica_results_async", []),
         ("transformers:JevForDecision.checkpoint_config", []),
         ("transformers.decision.template_utils:label_token_ids", ["tokenizer"]),
         ("transformers.masking_utils:create_causal_mask", ["config", "attention_mask", "position_ids"]),
@@ -42,6 +44,7 @@ def test_a_private_function_is_there_with_its_parameters(name, parameters):
         ("ray._common.constants", "__internal_head__"),
         ("ray._private.runtime_env.constants", f'"{ray_api.JOB_CONFIG}"'),
         ("ray.serve.api", "__serve_build_asgi_app__"),
+        ("ray.serve._private.deployment_state", "A replica failed to start"),
         ("transformers.configuration_utils", "def _attn_implementation("),
         ("transformers.configuration_utils", "def _experts_implementation("),
     ],

@@ -1,27 +1,34 @@
 """What an earlier release stored opens whole."""
 
+import contextlib
 import json
+import sqlite3
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from conf.errors import InputError
+from conf.load import load
 from modeling.backends.cpu.backend import CpuBackend
 from modeling.export.reload import check_reload
 from registry.preferences import Preferences
 from registry.store import Registry
+from registry.submission import Status
+from tests.support.gateway import Gateway
 from train.loop.step import Loop
 from train.run.audit import audit
 from train.run.folder import RunFolder
-from train.run.plan import Plan
+from train.run.plan import Plan, prepare_run
 
 
-@pytest.fixture(autouse=True, params=["format-1"])
+@pytest.fixture(autouse=True, params=["format-1", "format-2"])
 def unpacked(request, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("stored") / f"{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    return request.param
 
 
 def test_a_registry_keeps_its_submissions_events_and_votes(tmp_path):
@@ -42,6 +49,38 @@ def test_a_finished_run_passes_its_audit_and_a_paused_one_goes_on():
     Loop(run, Plan.from_json(run.read_plan()), Path("paused/data"), CpuBackend()).train({"worker": "x"})
     assert run.read_log("workers.jsonl")[-1]["resumed_from"] == 1
     assert audit(run).problems == audit(RunFolder("joint")).problems == []
+
+
+def test_a_registry_keeps_its_flags_and_rollouts_and_its_submissions_serve(tmp_path, monkeypatch, unpacked):
+    if unpacked == "format-1":
+        with contextlib.closing(sqlite3.connect("registry.db")) as connection, connection:
+            connection.execute("UPDATE submissions SET flag = 'Spared.', ramp = 0.25 WHERE status = 'deployed'")
+    monkeypatch.setenv("SEATRIAL_HOME", str(tmp_path))
+    with Gateway(Path("fp4")).serving() as gateway:
+        [live] = gateway.registry.find([Status.DEPLOYED])
+        assert (live.flags, live.ramp, live.ramped_at) == (
+            {"checks": "Spared."},
+            0.25,
+            pytest.approx(live.changed_at, abs=1),
+        )
+        body = {"model": "bot", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        assert gateway.http.post("/v1/chat/completions", json=body).json()["x_submission"] == live.id
+        assert bool(gateway.registry.unsent_events(1)) == (unpacked != "format-1")
+
+
+def test_the_same_command_finds_its_run_again_and_keeps_its_split(unpacked):
+    first = Plan.from_json((run := RunFolder("paused")).read_plan())
+    held = first.splits(Path("paused/data"))["validation"].column("line").tolist()
+    stored = run.read_plan()  # the archive's paths are relative, and a real run's are not
+    run.write("run.json", stored | {"settings": stored["settings"] | {"model.base": str(Path("base").absolute())}})
+    settings = "model.base=base", "data.train=tickets.jsonl", "model.head=readout", "model.lora_rank=2"
+    again = Plan.from_json(
+        prepare_run(load("decision", [*settings, "train.steps=2", "train.batch_size=4", "out=paused"])).read_plan()
+    )
+    assert f"format-{again.format_version}" == unpacked
+    assert again.splits(Path("paused/data"))["validation"].column("line").tolist() == held
+    if unpacked == "format-1":  # the rule of that release, on its twelve rows
+        assert held == [1 + np.random.default_rng([0, 0]).permutation(12)[0]]
 
 
 def test_a_run_from_a_newer_release_is_refused_by_name():

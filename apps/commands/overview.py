@@ -27,16 +27,30 @@ def submissions_table(submissions: Sequence[Submission]) -> Table:
         latencies = (milliseconds(check["percentiles_ms"] if check else {}, key) for key in ("p50", "p95", "p99"))
         quality = scores.get("accuracy", scores.get("reward")), fidelity.get("agreement", fidelity.get("psnr"))
         status = f"{submission.status} (flagged)" if submission.flag else submission.status
+        if submission.is_canary:
+            status += f" (weight {submission.ramp:g}{', paused' if submission.is_paused else ''})"
         return [
             submission.id,
             *quality,
             mebibytes(figures.get("size_bytes")),
             *latencies,
+            f"{held:.3g}" if check and (held := check.get("held_rate")) is not None else None,
             check["verdict"] if check else None,
             status,
         ]
 
-    header = "id", "accuracy or reward", "agreement or PSNR", "size", "p50 ms", "p95 ms", "p99 ms", "verdict", "status"
+    header = (
+        "id",
+        "accuracy or reward",
+        "agreement or PSNR",
+        "size",
+        "p50 ms",
+        "p95 ms",
+        "p99 ms",
+        "replies/s",
+        "verdict",
+        "status",
+    )
     return table(header, map(row, submissions))
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from apps.cluster import connection
 from apps.commands import overview
@@ -13,9 +14,10 @@ from conf.errors import InputError
 from conf.load import flatten, override
 from conf.schema import Settings
 from registry.stores import Stores
-from registry.submission import Status
+from registry.submission import Cause, Status
 from serve import service
-from serve.control import applications
+from serve.control import applications, evidence
+from serve.control.actions import ACTIONS
 from serve.control.fleet import Fleet, Service, WrongStatusError
 
 log = logging.getLogger("seatrial")
@@ -49,10 +51,15 @@ def up(settings: Settings) -> Result:
                 on_failure.callback(connection.stop_service)
                 connection.start_service()
         with connection.connected():
-            fleet = service.join(stores, settings, supervised=True)
+            if not applications.is_supervised():  # replicas that did not start last time get a new chance
+                for submission in stores.registry().find([Status.DEPLOYED]):
+                    stores.registry().flag(submission.id, Cause.DOWN, None)
+            fleet = service.join(stores, with_located_files(settings), supervised=True)
             running, defaults = flatten(fleet.service.settings), flatten(Settings())
             if ignored := [
-                key for key, value in flatten(settings).items() if value not in (running[key], defaults[key])
+                key
+                for key, value in flatten(with_located_files(settings)).items()
+                if value not in (running[key], defaults[key])
             ]:
                 raise InputError(f"The service is already up, with another {ignored[0]}: run `seatrial down` first.")
             applications.wait_for(applications.SUPERVISOR, settings.serve.start_timeout_s)
@@ -62,15 +69,17 @@ def up(settings: Settings) -> Result:
 
 
 def _wait_for_replicas(fleet: Fleet, timeout_s: float) -> None:
-    """Waits for the supervisor to start the deployed submissions, or to deactivate those that cannot start."""
+    """Waits until each deployed submission answers, or the supervisor has flagged or deactivated it."""
     deadline = time.monotonic() + timeout_s
     while True:
+        starting = [s for s in fleet.registry.find([Status.DEPLOYED]) if Cause.DOWN not in s.flags]
         running = applications.running()
-        late = [s.id for s in fleet.registry.find([Status.DEPLOYED]) if running.get(s.application) != "RUNNING"]
+        ready = evidence.probed([s for s in starting if running.get(s.application) == applications.RUNNING])
+        late = {s.id for s in starting} - {s.id for s, health in ready if not health.missed_probes}
         if not late:
             return
         if time.monotonic() > deadline:
-            log.warning(f"Still starting: {', '.join(late)}.")
+            log.warning(f"Still starting: {', '.join(sorted(late))}.")
             return
         time.sleep(0.3)
 
@@ -90,7 +99,7 @@ def _with_overrides(id: str, overrides: list[str], action: str) -> Settings:
     submission = Stores.from_environment().registry().get(id)
     if submission.status not in (Status.DEPLOYED, Status.INACTIVE):
         raise WrongStatusError.of(submission, action)
-    return override(submission.settings, overrides)
+    return with_located_files(override(submission.settings, overrides))
 
 
 def stress(id: str, overrides: list[str]) -> Result:
@@ -125,10 +134,18 @@ def redeploy(id: str, overrides: list[str]) -> Result:
     return overview.one(submission, submission.status == Status.DEPLOYED)
 
 
-def retire(id: str, action: str) -> Result:
-    """Deactivates or tears down. With the service down, only the registry and the artifacts change."""
+def act(action: str, target: str) -> Result:
+    """Runs an action that takes no settings. With the service down, only the registry and the artifacts change."""
     stores = Stores.from_environment()
-    stores.registry().get(id)
+    if action != "rollback":
+        stores.registry().get(target)
     with connection.connected() if is_lasting() else contextlib.nullcontext():
-        fleet = Fleet(stores, service.current() or Service("", {}))
-        return overview.one(getattr(fleet, action)(id))
+        submission = ACTIONS[action](Fleet(stores, service.current() or Service("", {})), target)
+    return overview.one(submission, Cause.ARTIFACTS not in submission.flags)
+
+
+def with_located_files(settings: Settings) -> Settings:
+    """Names `stress.inputs` and `quality.data` so that a process in another folder finds them."""
+    files = {"stress.inputs": settings.stress.inputs, "quality.data": settings.quality.data}
+    local = {key: name for key, name in files.items() if name and "://" not in name}
+    return settings.with_values({key: str(Path(name).expanduser().absolute()) for key, name in local.items()})

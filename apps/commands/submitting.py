@@ -16,8 +16,10 @@ from apps.result import Result
 from conf.body import Body
 from conf.errors import InputError
 from conf.schema import Settings
+from load_tests.inputs import check_sizes, read_inputs
 from load_tests.traffic.base import traffic_of
 from modeling.backends.placement import NoRoomError
+from modeling.folder.gate_rows import GateRow
 from modeling.folder.source import open_source
 from modeling.kinds.chat.reward import with_located_reward
 from quant.checkpoint import is_fp4
@@ -25,7 +27,7 @@ from registry.stores import Stores
 from registry.submission import Status, Submission
 from serve import service
 from serve.control import pipeline
-from serve.control.conversion import served_kind
+from serve.control.conversion import read_quality_data, served_kind
 from serve.control.fleet import Fleet
 from train.evaluation.base import sample_inputs
 from train.launch import trainer
@@ -40,6 +42,8 @@ def run(settings: Settings) -> Result:
     stores = Stores.from_environment()
     serving.check_address(settings)
     stores.registry()
+    settings = serving.with_located_files(settings)
+    _check_files(settings, recipe_named(settings.recipe).to_submit("model", settings)[1].kind)
     settings = training.with_trained_base(with_located_reward(settings))
     folder = prepare_run(settings)
     settings = replace(settings, name=settings.name or settings.recipe)
@@ -50,7 +54,10 @@ def run(settings: Settings) -> Result:
         trained = training.finish(folder, settings)
         fleet = service.join(stores, settings, supervised=lasting)
         model, settings = recipe_named(settings.recipe).to_submit(str(folder / MODEL), settings)
-        submissions = _submit(fleet, model, precisions, settings)
+        rows = None
+        if settings.quality.data and "://" not in model:
+            rows = read_quality_data(open_source(model), str(settings.kind), settings)
+        submissions = _submit(fleet, model, precisions, settings, rows=rows)
         submissions = _with_quality(fleet, submissions, folder)
     deployed = [submission for submission in submissions if submission.status == Status.DEPLOYED]
     display = [*trained.display, overview.submissions_table(submissions), *overview.reasons(submissions)]
@@ -64,18 +71,32 @@ def submit(model: str, settings: Settings) -> Result:
     if settings.precision == "both":
         raise InputError("precision=both is not valid here: submit bf16 and fp4 one after the other.")
     serving.check_address(settings)
-    settings = replace(with_located_reward(settings), name=settings.name or _name_for(model))
-    precision, inputs = settings.precision or "bf16", None
+    settings = replace(
+        serving.with_located_files(with_located_reward(settings)), name=settings.name or _name_for(model)
+    )
+    precision, inputs, rows = settings.precision or "bf16", None, None
     if "://" not in model:  # a remote folder is only opened on the cluster
         source = open_source(model, settings.model.revision)
         kind = served_kind(source, settings.kind)
         settings = replace(settings, kind=kind)
         precision = settings.precision or ("fp4" if is_fp4(source.network) else "bf16")
         inputs = sample_inputs(source, kind, settings) if settings.data.train else None
+        _check_files(settings, kind)
+        rows = read_quality_data(source, kind, settings)
         model = str(source.folder) if Path(model).expanduser().is_dir() or settings.model.revision else model
     with serving.fleet_for(settings) as fleet:
-        [submission] = _submit(fleet, model, [precision], settings, inputs)
+        [submission] = _submit(fleet, model, [precision], settings, inputs, rows)
     return overview.one(submission, submission.status == Status.DEPLOYED)
+
+
+def _check_files(settings: Settings, kind: str | None) -> None:
+    """Refuses what the checks at the end of the pipeline would, before anything slow."""
+    if (name := settings.quality.data) and "://" not in name and not Path(name).exists():
+        raise InputError(f"quality.data={name} is not valid: there is no such file.")
+    if settings.stress.inputs:
+        read_inputs(settings.stress.inputs, kind)
+    if kind:
+        check_sizes(kind, settings.stress)
 
 
 def _name_for(model: str) -> str:
@@ -84,15 +105,21 @@ def _name_for(model: str) -> str:
 
 
 def _submit(
-    fleet: Fleet, model: str, precisions: Sequence[str], settings: Settings, inputs: list[Body] | None = None
+    fleet: Fleet,
+    model: str,
+    precisions: Sequence[str],
+    settings: Settings,
+    inputs: list[Body] | None = None,
+    rows: list[GateRow] | None = None,
 ) -> list[Submission]:
     """Submits the model in each precision. All exist before any is deployed, so none rolls out against another."""
     with contextlib.ExitStack() as held:
         ids = []
         for precision in precisions:
-            ids.append(id := fleet.registry.create(model, str(settings.name), precision, settings).id)
+            ids.append(id := fleet.create(model, precision, settings).id)
             held.enter_context(fleet.lock(id))
             fleet.registry.set_entry(pipeline.inputs_key(id), inputs)
+            fleet.registry.set_entry(pipeline.gate_rows_key(id), rows or None)
         try:
             if len(ids) > 1:  # a conversion holds both precisions, so it may not fit beside a replica
                 for id in ids:

@@ -22,6 +22,9 @@ class Traffic:
     find_fault: Callable[[Any, Any], str | None]  # says what is wrong with the reply to a request, if anything
     streams: bool = False  # the reply is then the list of its events
     rate: float = 4.0  # requests a second in a check, by default; more than this can fill two cores
+    # Each of these returns a request of another size. The first is given what repeats or cuts a text to that size.
+    with_text: Callable[[Any, Callable[[str], str]], Body] | None = None
+    with_reply_tokens: Callable[[Any, int], Body] | None = None
 
 
 @functools.cache

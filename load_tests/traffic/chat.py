@@ -1,5 +1,6 @@
 """Traffic for chat models."""
 
+from collections.abc import Callable
 from typing import Any
 
 from conf.body import Body
@@ -15,9 +16,21 @@ def _new_conversation(body: Any, nonce: int) -> Body:
     if messages[-1]["role"] == "assistant":
         messages.pop()
     if first := next((message for message in messages if message["role"] == "user"), None):
-        first["content"] = f"{nonce} {first['content']}"
+        text = first["content"]
+        first["content"] = f"{nonce} {text}" if isinstance(text, str) else [{"type": "text", "text": f"{nonce}"}, *text]
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    return {"max_tokens": 16} | body | {"messages": messages} | streamed
+    limit = {} if body.get("max_completion_tokens") else {"max_tokens": 16}
+    return limit | body | {"messages": messages} | streamed
+
+
+def _with_text(body: Any, resize: Callable[[str], str]) -> Body:
+    """Returns a request whose only message is made of the text of the user's messages."""
+    text = " ".join(str(message["content"]) for message in body["messages"] if message["role"] == "user")
+    return body | {"messages": [{"role": "user", "content": resize(text)}]}
+
+
+def _with_reply_tokens(body: Any, tokens: int) -> Body:
+    return body | {"max_tokens": tokens, "max_completion_tokens": None, "stop": [], "ignore_eos": True}
 
 
 def _chat_fault(body: Any, events: Any) -> str | None:
@@ -32,4 +45,12 @@ def _chat_fault(body: Any, events: Any) -> str | None:
     return None
 
 
-TRAFFIC = Traffic("/v1/chat/completions", _new_conversation, _chat_fault, streams=True, rate=2.0)
+TRAFFIC = Traffic(
+    "/v1/chat/completions",
+    _new_conversation,
+    _chat_fault,
+    streams=True,
+    rate=2.0,
+    with_text=_with_text,
+    with_reply_tokens=_with_reply_tokens,
+)

@@ -1,6 +1,8 @@
 """Traffic for decision models."""
 
+import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 from conf.body import Body
@@ -11,6 +13,11 @@ def _new_state(body: Any, nonce: int) -> Body:
     state = body["state"]
     varied = f"{nonce} {state}" if isinstance(state, str) else [nonce, state]
     return {"state": varied, "questions": body["questions"]}
+
+
+def _with_text(body: Any, resize: Callable[[str], str]) -> Body:
+    state = body["state"]
+    return body | {"state": resize(state if isinstance(state, str) else json.dumps(state, ensure_ascii=False))}
 
 
 def _decision_fault(body: Any, reply: Any) -> str | None:
@@ -35,4 +42,4 @@ def _decision_fault(body: Any, reply: Any) -> str | None:
     return None
 
 
-TRAFFIC = Traffic("/v1/systemone", _new_state, _decision_fault)
+TRAFFIC = Traffic("/v1/systemone", _new_state, _decision_fault, with_text=_with_text)

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,8 @@ from modeling.backends.select import default_backend
 from modeling.export import gate
 from modeling.export.reload import record_examples
 from modeling.export.report import GateReport, KeptDense, Quantization
+from modeling.folder import gate_rows
+from modeling.folder.gate_rows import GateRow
 from modeling.folder.manifest import FILE, Manifest
 from modeling.folder.source import BASE, Source, stored_source
 from modeling.kinds.base import Fidelity, Kind, Model
@@ -50,6 +52,7 @@ class Export:
     base_apart: bool = False  # the base gets a folder of its own, which is the same whatever the adapter
     vary: gate.Vary | None = None  # gives the gate more requests than the samples hold
     activations: str = "bf16"  # those that the FP4 model will be served with
+    own_gate_rows: Sequence[GateRow] = ()  # they replace those of the source
 
     def to_bf16(self, out: Path) -> None:
         with _new_folder(out) as folder:
@@ -159,6 +162,9 @@ class Export:
 
     def _seal(self, folder: Path) -> None:
         self.samples.write(folder)
+        gate_rows.copy(self.source.folder, folder)
+        if self.own_gate_rows:
+            gate_rows.write_rows(folder, self.own_gate_rows)
         self.add_companions(folder)
         origin = self.source.manifest or Manifest(self.kind, self.source.base, self.source.base_revision)
         model = self._load(folder, "fp32" if default_backend().computes_in_fp32(EngineSettings()) else "bf16")

@@ -3,10 +3,10 @@
 import math
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -81,6 +81,14 @@ def standard_error(values: Sequence[float]) -> float:
     return statistics.stdev(values) / math.sqrt(len(values)) if values[1:] else abs(values[0])
 
 
+@dataclass(frozen=True)
+class Measure:
+    """Scores a model on one labelled row, from 0 to 1. Higher is better. It has one of these two functions."""
+
+    of_reply: Callable[[Any, Any], float] | None = None  # takes the reply to the row's request, and the label
+    of_model: Callable[[Any, Any, Any], float] | None = None  # takes the loaded model, the request and the label
+
+
 ModelT = TypeVar("ModelT", bound=Model)
 EncodedT = TypeVar("EncodedT", bound=Encoded)
 
@@ -89,6 +97,11 @@ class Kind(ABC, Generic[ModelT, EncodedT]):
     markers: tuple[str, ...]  # files that show another tool's folder to be of this kind
     fidelity: type[Fidelity]
     fidelity_samples: int | None = None  # the most that are compared, where each output is large
+    measures: ClassVar[Mapping[str, Measure]] = {}  # of the quality gate, by the name that a gate row gives
+
+    def subject(self, body: Body) -> object:
+        """Returns what a row is about. Rows with one subject are held out together, whatever else they hold."""
+        return body
 
     @abstractmethod
     def request_about(self, text: str, index: int) -> Body:

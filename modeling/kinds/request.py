@@ -1,13 +1,25 @@
 """What requests and replies have in common for every kind of model. Nothing here needs torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from conf.errors import InputError
+
+
+class TokenCounts(NamedTuple):
+    input: int = 0
+    output: int = 0
+    cached: int = 0  # of the input: those that the prefix cache held
 
 
 @dataclass(frozen=True)
 class Piece:
     """Holds a reply, or one part of a streamed reply. Each kind has a subclass with its own fields."""
+
+    counts: TokenCounts = field(default=TokenCounts(), kw_only=True, compare=False)  # of the request, in its last piece
+
+    def to_json(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "counts"}
 
     @property
     def is_last(self) -> bool:

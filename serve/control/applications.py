@@ -2,26 +2,31 @@
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayActorError, RayTaskError
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.schema import ApplicationStatusOverview
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from conf.errors import CheckError
-from registry.artifacts import clear_cache
+from conf.errors import CheckError, OutageError
+from modeling.folder.gate_rows import GateRow
+from registry.artifacts import STORAGE_AWAY, clear_cache
+from registry.lease import check_leases
 from registry.submission import Submission
-from serve.ray_api import HEAD_NODE
+from serve.ray_api import HEAD_NODE, begin_deletion
 from serve.replica.dedicated import Replica
 from serve.replica.shared import SharedReplica
 
 GATEWAY, SUPERVISOR, PREFIX = "seatrial-gateway", "seatrial-supervisor", "seatrial-model-"
 ON_HEAD = {HEAD_NODE: 0.001}  # where the default registry's file is
-TARGET_REQUESTS = 4  # in flight at each replica; above it, a range of replicas grows
-SHARED_REQUESTS = 1024  # in flight at a shared replica; the gateway holds each submission to its own queue
+TARGET_REQUESTS = 4  # in flight at each replica; above it, or above half its queue, a range of replicas grows
+MOST_REQUESTS = 4096  # at a replica. The gateway limits each queue, and a probe must never wait behind requests.
+STOP_S = 30  # how long the replicas of a drained application are waited for
+RUNNING, BROKEN, DELETING = "RUNNING", "DEPLOY_FAILED", "DELETING"  # three of Serve's statuses of an application
 
 # Serve changes cloudpickle's global state while it defines a deployment, so two threads at once can fail.
 _DEFINING = threading.Lock()
@@ -35,13 +40,13 @@ _ENVIRONMENT = {
 }
 
 
-def options(**actor_options: object) -> dict[str, object]:
+def options(shutdown_s: float = 60, **actor_options: object) -> dict[str, object]:
     """Returns the options for a deployment on the path of a request."""
     return {
         "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}} | actor_options,
         "logging_config": {"enable_access_log": False},
         "graceful_shutdown_wait_loop_s": 0.5,
-        "graceful_shutdown_timeout_s": 60,
+        "graceful_shutdown_timeout_s": shutdown_s,
     }
 
 
@@ -77,7 +82,8 @@ def wait_for(name: str, timeout_s: float) -> None:
             raise CheckError(f"Its replicas did not start within serve.start_timeout_s={timeout_s:g}. {_cause(app)}")
         time.sleep(0.2)
     if not app or app.status.value != "RUNNING":
-        raise CheckError(f"Its replicas did not start. {_cause(app) if app else 'It was removed meanwhile.'}")
+        cause = _cause(app) if app else "It was removed meanwhile."
+        raise (OutageError if STORAGE_AWAY in cause else CheckError)(f"Its replicas did not start. {cause}")
 
 
 def _cause(app: ApplicationStatusOverview) -> str:
@@ -88,40 +94,70 @@ def _cause(app: ApplicationStatusOverview) -> str:
 
 def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
     """Returns at once. In an application of its own, a broken submission cannot hurt another."""
+    check_leases()
     settings = submission.settings
     fewest, most = settings.serve.replica_range
     scaling: dict[str, object] = {"num_replicas": fewest}
     if most > fewest:
-        bounds = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": TARGET_REQUESTS}
+        target = min(TARGET_REQUESTS, settings.serve.queue / 2)
+        bounds = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
         scaling = {"autoscaling_config": bounds | {"upscale_delay_s": 10, "downscale_delay_s": 120}}
     with _DEFINING:
         deployment = serve.deployment(
             SharedReplica if submission.shares_base else Replica,
-            max_ongoing_requests=SHARED_REQUESTS if submission.shares_base else settings.serve.queue,
+            max_ongoing_requests=MOST_REQUESTS,
             max_constructor_retry_count=2,
             health_check_period_s=2,
+            health_check_timeout_s=10,  # after three, a frozen replica is replaced
             **scaling,
-            **options(num_cpus=settings.engine.threads or 0, num_gpus=gpus),
+            # An application is drained before it is deleted. Only Serve's own scaling down must wait for replies.
+            **options(300 if most > fewest else 5, num_cpus=settings.engine.threads or 0, num_gpus=gpus),
         )
         arguments = (submission.kind, settings.engine) if submission.shares_base else (submission,)
         launch(PREFIX + submission.application, deployment.bind(*arguments, artifacts_url))
 
 
-def ask_replicas(submission: Submission, method: str) -> list[Any]:
+def ask_replicas(submission: Submission, method: str, timeout_s: float | None = None) -> list[Any]:
     """Calls the method on each of the submission's replicas, and returns their answers."""
     handle = serve.get_app_handle(PREFIX + submission.application)
     try:
-        return handle.broadcast(method, submission).results(timeout_s=submission.settings.serve.start_timeout_s)
-    except RayActorError:
+        return handle.broadcast(method, submission).results(
+            timeout_s=timeout_s or submission.settings.serve.start_timeout_s
+        )
+    except (RayActorError, DeploymentUnavailableError):
         return []  # the replica that replaces it starts afresh
     except (RayTaskError, TimeoutError) as error:
-        raise CheckError(f"Its replicas failed at '{method}'. {getattr(error, 'cause', 'They timed out.')}") from None
+        raise _failed_at(method, error) from None
 
 
-def stop(key: str) -> None:
-    """Deletes the application. Its replicas first finish the requests that they hold."""
-    if key in running():
-        serve.delete(PREFIX + key)
+def score(submission: Submission, rows: Sequence[GateRow]) -> list[float | None]:
+    """Returns the scores that one of the submission's replicas gets on labelled rows."""
+    try:
+        scoring = serve.get_app_handle(PREFIX + submission.application).score.remote(rows, submission)
+        return scoring.result(timeout_s=submission.settings.serve.start_timeout_s)
+    except (RayActorError, RayServeException, RayTaskError, TimeoutError) as error:
+        raise _failed_at("score", error) from None
+
+
+def _failed_at(method: str, error: Exception) -> CheckError:
+    cause = str(
+        getattr(error, "cause", None) or ("They timed out." if isinstance(error, TimeoutError) else "One ended.")
+    )
+    return (OutageError if STORAGE_AWAY in cause else CheckError)(f"Its replicas failed at '{method}'. {cause}")
+
+
+def stop(key: str, wait_s: float = 0) -> None:
+    """Deletes the application, and waits for at most `wait_s` until its replicas have ended."""
+    check_leases()
+    if running().get(key) not in (None, DELETING):
+        begin_deletion(PREFIX + key)
+    deadline = time.monotonic() + wait_s
+    while time.monotonic() < deadline and key in running():
+        time.sleep(0.2)
+
+
+def is_supervised() -> bool:
+    return SUPERVISOR in statuses()
 
 
 def ask_gateway(method: str, *arguments: object) -> Any:
@@ -139,5 +175,14 @@ def clear_caches(ids: Collection[str]) -> None:
     ray.get([task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=True)).remote(ids) for n in nodes])
 
 
-def failure(key: str) -> str:
-    return _cause(statuses()[PREFIX + key])
+def start_failures() -> dict[str, str]:
+    """Returns why replicas do not start, by `Submission.application`.
+
+    Serve gives up on an application that never ran. One that did is only UNHEALTHY, and is tried for ever.
+    """
+
+    def fails(app: ApplicationStatusOverview) -> bool:
+        complains = any("failed to start" in deployment.message for deployment in app.deployments.values())
+        return app.status.value == BROKEN or (app.status.value == "UNHEALTHY" and complains)
+
+    return {n.removeprefix(PREFIX): _cause(app) for n, app in statuses().items() if n.startswith(PREFIX) and fails(app)}

@@ -7,22 +7,26 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 from upath import UPath
 
 from conf.body import Body
 from conf.errors import InputError
-from conf.kinds import served_kinds
+from conf.kinds import kinds, served_kinds
+from conf.schema import Settings
 from conf.transfer import download
+from load_tests.inputs import check_sizes
 from load_tests.traffic.base import traffic_of
 from modeling.backends import machine
 from modeling.backends.placement import FP4_SHARE, Footprint, Need
 from modeling.export.writer import Export
+from modeling.folder.gate_rows import GateRow
 from modeling.folder.source import BASE, Source, open_source, stored_source
 from modeling.kinds.lookup import kind_named, kind_of
 from modeling.kinds.samples import Samples, read_samples
 from quant.checkpoint import is_fp4
-from registry.artifacts import MANIFEST, Artifacts, file_hash
+from registry.artifacts import MANIFEST, Artifacts, file_hash, reaching_storage
 from registry.figures import Figures
 from registry.submission import Submission, SubmissionUpdate
 
@@ -32,8 +36,9 @@ def convert(
     artifacts_url: str,
     allowed: Sequence[str] | None,
     inputs: list[Body] | None,
+    rows: list[GateRow] | None = None,
 ) -> SubmissionUpdate:
-    """Returns the changes to the submission. `inputs` replace the model's own samples."""
+    """Returns the changes to the submission. `inputs` replace the model's own samples, and `rows` its gate rows."""
     machine.claim(submission.settings.engine.threads)
     with (
         _local(submission.model, allowed) as (name, folders),
@@ -45,13 +50,15 @@ def convert(
         kind = kind_named(kind_name)
         samples = Samples.split(inputs) if inputs else read_samples(source.folder, kind_name)
         shares_base = kind.shares_base(source, settings)
+        check_sizes(kind_name, settings.stress)
+        rows = rows or read_quality_data(source, kind_name, settings)
 
         def open_companion(model: str) -> Source:
             name, folders = stack.enter_context(_local(model, allowed))
             return open_source(name, allowed=folders)
 
         companions, vary = kind.companions(settings, open_companion), traffic_of(kind_name).vary
-        export = Export(source, kind_name, samples, companions, shares_base, vary, settings.engine.activations)
+        export = Export(source, kind_name, samples, companions, shares_base, vary, settings.engine.activations, rows)
         figures = Figures()
         if submission.precision == "fp4":
             figures["fidelity"] = export.to_fp4(out, settings.quant).to_json()
@@ -77,6 +84,14 @@ def estimate(submission: Submission, allowed: Sequence[str] | None) -> tuple[Nee
     return dense.conversion(f"converting {submission.id}", to_fp4), None if shares_base else stored
 
 
+def read_quality_data(source: Source, kind: str, settings: Settings) -> list[GateRow]:
+    if not settings.quality.data:
+        return []
+    if not (reader := kinds()[kind].gate_reader):
+        raise InputError(f"quality.data does not apply to the kind {kind}, which has no measure on labelled rows.")
+    return resolve_name(reader)(source, settings)
+
+
 def _base_hash(folder: Path) -> str:
     files = json.loads((folder / MANIFEST).read_bytes())["files"]
     of_base = {name: digest for name, digest in files.items() if name.startswith(f"{BASE}/")}
@@ -95,7 +110,8 @@ def _local(model: str, allowed: Sequence[str] | None) -> Iterator[tuple[str, Seq
         yield model, allowed
         return
     with tempfile.TemporaryDirectory() as scratch:
-        download(UPath(model), Path(scratch))
+        with reaching_storage():
+            download(UPath(model), Path(scratch))
         if not any(Path(scratch).iterdir()):
             raise InputError(f"There is no model folder {model}.")
         yield scratch, allowed and [*allowed, scratch]

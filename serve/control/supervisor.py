@@ -7,7 +7,7 @@ import time
 
 from registry.stores import Stores
 from registry.submission import Submission
-from serve.control.fleet import Fleet, Service
+from serve.control.fleet import Action, Fleet, Service
 from serve.control.steps import Step, Steps
 
 log = logging.getLogger("seatrial")
@@ -18,21 +18,13 @@ class Supervisor:
 
     def __init__(self, stores: Stores, service: Service) -> None:
         self._fleet = Fleet(stores, service)
-        self._steps = steps = Steps(self._fleet, time.time)
-        pauses_s = {
-            steps.reconcile: 2.0,
-            steps.finish_pipelines: 0.5,
-            steps.check_on_schedule: 0.5,
-            steps.advance_rollouts: 1.0,
-            steps.count_votes: 3.0,
-            steps.clean_up: 5.0,
-        }
-        for step, pause_s in pauses_s.items():
+        self._steps = Steps(self._fleet, time.time)
+        for step, pause_s in self._steps.pauses_s().items():
             threading.Thread(target=self._repeat, args=(step, pause_s), daemon=True).start()
 
-    async def act(self, method: str, *arguments: object) -> Submission:
-        """Calls a method of the fleet for the gateway. It goes on if the client leaves."""
-        return await asyncio.to_thread(getattr(self._fleet, method), *arguments)
+    async def act(self, action: Action, *arguments: object) -> Submission:
+        """Does something to the fleet for the gateway. It goes on if the client leaves."""
+        return await asyncio.to_thread(action, self._fleet, *arguments)
 
     def _repeat(self, step: Step, pause_s: float) -> None:
         while True:

@@ -1,6 +1,7 @@
 """The routes that an operator calls. They block, so each runs on a thread."""
 
 import asyncio
+import operator
 import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
@@ -9,7 +10,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from conf.errors import InputError
+from conf.errors import CheckError, InputError
 from conf.load import flatten, restore
 from conf.migrations import current_key
 from conf.schema import Settings
@@ -19,6 +20,7 @@ from modeling.folder.source import HUB_NAME
 from registry.preferences import Preferences
 from registry.store import SUBMISSION_SECTIONS
 from registry.submission import Status, Submission
+from serve.control.actions import ACTIONS
 from serve.control.fleet import Fleet
 from serve.control.pipeline import allowed_folders
 from serve.gateway.access import Keys
@@ -31,6 +33,7 @@ PRINTABLE = r"^[^\x00-\x1f]*$"
 _SERVICE_KEYS = "serve.host", "serve.port", "serve.default_model", "serve.allowed_folders"
 
 Act = Callable[..., Awaitable[Submission]]
+ActionName = Literal["stress", "deactivate", "redeploy", "teardown", "promote", "pause", "resume"]
 
 
 class Changes(BaseModel):
@@ -65,7 +68,7 @@ class HandedIn(BaseModel):
 def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> APIRouter:
     """Returns the operator's routes.
 
-    `act(method, *arguments)` awaits that method of the fleet, in a process where it may block.
+    `act(action, *arguments)` awaits `action(fleet, *arguments)`, in a process where it may block.
     """
 
     async def authorise(request: Request) -> None:
@@ -82,14 +85,21 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> 
         found = registry.find([status] if status else tuple(Status), newest=limit)
         return Json({"submissions": [shown(submission) for submission in reversed(found)]})
 
+    def confine_files(changes: Changes, settings: Settings) -> None:
+        """Holds the files that a request names to the allowed folders."""
+        for key in changes.settings.keys() & {"quality.data", "stress.inputs"}:
+            if name := operator.attrgetter(key)(settings):
+                check_path(name, allowed_folders(fleet))
+
     def create(new: NewSubmission) -> Submission:
         settings = new.applied_to(fleet.service.settings, name=new.name, kind=new.kind)
         for model in (new.model, settings.chat.reward):
             if model and not HUB_NAME.fullmatch(model):
                 check_path(model, allowed_folders(fleet))
+        confine_files(new, settings)
         if len(registry.find([Status.PENDING])) >= MAX_PENDING:
             raise ApiError(429, "rate_limit_error", f"{MAX_PENDING} submissions are waiting.", {"Retry-After": "60"})
-        return registry.create(new.model, new.name, new.precision, settings, confined=True)
+        return fleet.create(new.model, new.precision, settings, confined=True)
 
     @router.post("/submissions", status_code=202, openapi_extra=documented(NewSubmission))
     async def submit(request: Request) -> Response:
@@ -101,25 +111,33 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> 
     def submission(id: str) -> Response:
         """With its history, and a request that it can answer."""
         found = registry.get(id)
-        example = None
+        example = problem = None
         if found.artifact_hash and found.status in (Status.DEPLOYED, Status.INACTIVE):
-            example = fleet.example(id)
-        return Json(shown(found) | {"events": registry.events(id), "example": example})
+            try:
+                example = fleet.example(id)
+            except CheckError as error:
+                problem = str(error)
+        return Json(shown(found) | {"events": registry.events(id), "example": example, "artifact_error": problem})
 
     @router.post("/submissions/{id}/checks", openapi_extra=documented(HandedIn))
     async def hand_in(id: str, request: Request) -> Response:
         """The raw samples of a load test that was run elsewhere. They count as one check."""
-        samples = [Sample(id, time.time(), **dict(s)) for s in (await read(request, HandedIn)).samples]
-        return Json(shown(await act("hand_in", id, samples)))
+        samples, now = (await read(request, HandedIn)).samples, time.time()
+        return Json(shown(await act(Fleet.hand_in, id, [Sample(id, now, **dict(sample)) for sample in samples])))
 
     @router.post("/submissions/{id}/{action}", openapi_extra=documented(Changes))
-    async def change(
-        id: str, action: Literal["stress", "deactivate", "redeploy", "teardown"], request: Request
-    ) -> Response:
+    async def change(id: str, action: ActionName, request: Request) -> Response:
         """Does what the command of that name does, and answers when it is done."""
         changes, current = await read(request, Changes), await asyncio.to_thread(registry.get, id)
-        arguments = [changes.applied_to(current.settings)] if action in ("stress", "redeploy") else []
-        return Json(shown(await act(action, id, *arguments)))
+        if action not in ("stress", "redeploy"):
+            return Json(shown(await act(ACTIONS[action], id)))
+        confine_files(changes, settings := changes.applied_to(current.settings))
+        return Json(shown(await act(ACTIONS[action], id, settings)))
+
+    @router.post("/models/{name}/rollback")
+    async def rollback(name: str) -> Response:
+        """Returns the name to its earlier model. Answers with the submission that serves in the new one's place."""
+        return Json(shown(await act(ACTIONS["rollback"], name)))
 
     @router.get("/preferences")
     def preferences(name: Annotated[str, Query(pattern=PRINTABLE)]) -> Response:

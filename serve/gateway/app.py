@@ -1,5 +1,7 @@
 """The gateway's routes as one ASGI application. It needs no cluster."""
 
+import asyncio
+import contextlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,15 +11,17 @@ from fastapi.responses import FileResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from conf.errors import CheckError, InputError
+from conf.errors import CheckError, InputError, OutageError
 from conf.kinds import kinds
+from registry.database import AWAY
 from registry.store import UnknownSubmissionError
 from serve.control.fleet import Fleet, WrongStatusError
 from serve.gateway.access import Keys
 from serve.gateway.admin import Act, admin_routes
-from serve.gateway.dispatch import Dispatcher
+from serve.gateway.dispatch import RETRY_AFTER, Dispatcher
 from serve.gateway.inference import inference_routes
 from serve.gateway.kinds.base import request_types
+from serve.gateway.metrics import SHOWN
 from serve.gateway.wire import ApiError, Json
 
 PAGE = Path(__file__).parent.parent / "page"
@@ -27,6 +31,7 @@ _ERRORS: dict[type[Exception], tuple[int, str]] = {
     UnknownSubmissionError: (404, "submission_not_found"),
     WrongStatusError: (409, "wrong_status"),
     InputError: (400, "invalid_request"),
+    OutageError: (503, "unavailable"),
     CheckError: (409, "check_failed"),
 }
 
@@ -43,7 +48,10 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> Fa
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         keys.allow_inference(request)
-        return Response(dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        submissions = None
+        with contextlib.suppress(*AWAY):
+            submissions = await asyncio.to_thread(fleet.registry.find, SHOWN)
+        return Response(dispatcher.metrics.render(submissions), media_type=CONTENT_TYPE_LATEST)
 
     def serve_file(route: str, path: Path) -> None:
         app.add_route(route, lambda _: FileResponse(path, headers=PAGE_HEADERS), include_in_schema=False)
@@ -61,11 +69,17 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> Fa
     async def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = ApiError(error.status_code, "invalid_request", error.detail, dict(error.headers or {}))
+        elif isinstance(error, AWAY):
+            error = ApiError(503, "unavailable", "The registry's database is away.", RETRY_AFTER)
         elif not isinstance(error, ApiError):
-            error = ApiError(*next(reply for kind, reply in _ERRORS.items() if isinstance(error, kind)), str(error))
-        return error.openai_response() if request.url.path in openai_routes else error.response()
+            status, name = next(reply for kind, reply in _ERRORS.items() if isinstance(error, kind))
+            error = ApiError(status, name, str(error), RETRY_AFTER if status == 503 else None)
+        response = error.openai_response() if request.url.path in openai_routes else error.response()
+        if visit := getattr(request.state, "visit", None):
+            dispatcher.metrics.count_status(visit.submission, visit.is_check, response.status_code)
+        return response
 
-    for error_class in (ApiError, HTTPException, *_ERRORS):
+    for error_class in (ApiError, HTTPException, *AWAY, *_ERRORS):
         app.add_exception_handler(error_class, explain)
     return app
 

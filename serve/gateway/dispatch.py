@@ -1,10 +1,11 @@
-"""Takes a request to a submission's replicas: routing, admission, retries and the figures of live traffic."""
+"""Takes a request to a submission's replicas: routing, admission and retries."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -12,32 +13,46 @@ from typing import Generic, TypeVar
 
 from conf.body import Body
 from conf.load import NAME
-from load_tests.report import Sample
 from load_tests.traffic.base import SUBMISSION_HEADER
-from modeling.kinds.request import Piece
+from modeling.kinds.request import Piece, TokenCounts
 from registry.store import Registry, UnknownSubmissionError
 from registry.submission import Status, Submission
 from serve.gateway.metrics import Metrics
+from serve.gateway.monitor import Monitor, Probe, Wait
 from serve.gateway.wire import ApiError
+from serve.policy.health import Attempt, Fate
 from serve.policy.routing import Routes
 from serve.replica.runner import PieceOrError
 
 log = logging.getLogger("seatrial")
 
 ATTEMPTS = 4  # a replica may die under a request; answering it twice does no harm
-LIVE_SAMPLES = 2000  # kept for each submission
-TIMEOUT_S = 300
-# Serve waits forever for a replica of an application that is gone. So a request to a submission that has left
-# service gets this long: little if another of its name can answer, else as long as its replicas may drain.
-HAND_OVER_S, DRAIN_S = 3, 60
+TIMEOUT_S = 300  # for each piece of a reply
+RETRY_AFTER = {"Retry-After": "1"}
 
 
 class ReplicaLostError(Exception):
     """The request was not answered, through no fault of its own."""
 
 
-Call = Callable[[Submission, Body], AsyncGenerator[PieceOrError, None]]
+class StuckError(ReplicaLostError):
+    """No replica was working on the request any more."""
+
+
+Call = Callable[[Submission, Body, int], AsyncGenerator[PieceOrError, None]]  # the number is the request's ticket
 PieceT = TypeVar("PieceT", bound=Piece)
+
+
+@dataclass
+class Visit:
+    """Holds one client's request on its way through the gateway."""
+
+    model: str
+    kind: str
+    body: Body
+    user: str | None = None
+    is_check: bool = False
+    submission: Submission | None = None  # the last one that was asked
 
 
 @dataclass(frozen=True)
@@ -65,66 +80,58 @@ class Answer(Generic[PieceT]):
 
 
 class Dispatcher:
-    def __init__(self, registry: Registry, call: Call, default: str | None) -> None:
+    def __init__(self, registry: Registry, call: Call, probe: Probe, default: str | None) -> None:
         self._registry, self._call, self._default = registry, call, default
         self.routes = Routes(registry.find([Status.DEPLOYED]), default)
-        self.in_flight: Counter[str] = Counter()
-        self.metrics = Metrics(lambda: self.routes, self.in_flight)
-        self._live: dict[str, deque[Sample]] = defaultdict(lambda: deque(maxlen=LIVE_SAMPLES))
-        self._deadlines: dict[asyncio.Timeout, Submission] = {}  # of the requests in flight
+        self.monitor = Monitor(probe, lambda id: id in self.routes.by_id)
+        self.metrics = Metrics(lambda: self.routes, self.monitor)
+        self._tickets = itertools.count(secrets.randbits(62))  # replicas may still hold those of an earlier gateway
         self._refreshing = asyncio.Lock()  # or an older reading could replace a newer one
 
     async def refresh(self) -> None:
         async with self._refreshing:
             found = await asyncio.to_thread(self._registry.find, [Status.DEPLOYED])
             if found != self.routes.live:
-                before, self.routes = self.routes, Routes(found, self._default)
-                for deadline, submission in self._deadlines.items():
-                    if submission.id in before.by_id.keys() - self.routes.by_id.keys() and not deadline.expired():
-                        grace_s = HAND_OVER_S if submission.name in self.routes.by_name else DRAIN_S
-                        deadline.reschedule(asyncio.get_running_loop().time() + grace_s)
-                for id in self._live.keys() - self.routes.by_id.keys():
-                    del self._live[id]
-                self.metrics.forget_all_but(self.routes.by_id)
+                self.routes = Routes(found, self._default)
+            for submission in self.routes.live:
+                self.monitor.watch(submission)
 
-    def live_samples(self, id: str, since: float) -> list[Sample]:
-        return [sample for sample in self._live.get(id, ()) if sample.time >= since]
-
-    async def answer(self, model: str, kind: str, body: Body, user: str | None, is_check: bool) -> Answer[Piece]:
+    async def answer(self, visit: Visit) -> Answer[Piece]:
         """Raises ApiError, or InputError for a request that the model cannot take.
 
         Until its first piece has come, a request can still go to another replica.
         """
-        user, failed = user or secrets.token_hex(8), set()
-        for attempt in range(ATTEMPTS):
-            choices = await self._choices(model, kind, user, is_check)
-            submission = next((s for s in choices if s.id not in failed), choices[0])
+        user, losses, errors = visit.user or secrets.token_hex(8), Counter[str](), dict[str, ApiError]()
+        while losses.total() < ATTEMPTS:
+            choices = [s for s in self.monitor.in_order(await self._choices(visit, user)) if s.id not in errors]
+            if not choices or sum(error.status == 500 for error in errors.values()) >= ATTEMPTS:
+                break
+            visit.submission = submission = min(choices, key=lambda s: losses[s.id])
+            if losses[submission.id]:
+                await asyncio.sleep(0.1 * losses[submission.id])
             try:
-                pieces = self._ask(submission, body, is_check)
+                pieces = self._ask(submission, visit)
                 return Answer(submission, await anext(pieces), pieces)
             except ReplicaLostError:
-                failed.add(submission.id)
-                await asyncio.sleep(0.1 * attempt)
-                await self.refresh()
-            except ApiError:  # its queue is full, or it broke on this request
-                failed.add(submission.id)
-                if len(failed) >= min(ATTEMPTS, len(choices)):
-                    raise
-        raise ApiError(503, "unavailable", f"No replica of {model} answered.", {"Retry-After": "1"})
+                losses[submission.id] += 1
+            except ApiError as error:  # its queue is full, or it broke on this request
+                errors[submission.id] = error
+        if errors:
+            raise list(errors.values())[-1]
+        raise ApiError(503, "unavailable", f"{visit.model} has no healthy replica at the moment.", RETRY_AFTER)
 
-    async def _choices(self, model: str, kind: str, user: str, is_check: bool) -> list[Submission]:
-        name = self.routes.name_for(model, kind)
+    async def _choices(self, visit: Visit, user: str) -> list[Submission]:
+        name = self.routes.name_for(visit.model, visit.kind)
         known = self.routes.by_id.get(name)
         choices = [known] if known else self.routes.ranked(name, user)
-        choices = choices or [await asyncio.to_thread(self._look_up, name, is_check)]
-        if choices[0].kind != kind:
-            raise ApiError(
-                400, "invalid_request", f"{model} is of the kind {choices[0].kind}, which has another route."
-            )
+        choices = choices or [await asyncio.to_thread(self._look_up, name, visit.is_check)]
+        visit.submission = visit.submission or choices[0]
+        if (kind := choices[0].kind) != visit.kind:
+            raise ApiError(400, "invalid_request", f"{visit.model} is of the kind {kind}, which has another route.")
         return choices
 
     def _look_up(self, model: str, is_check: bool) -> Submission:
-        """Looks in the registry for what the routes do not hold. It never answers 5xx, which clients would retry."""
+        """Looks in the registry for what the routes do not hold. Its refusals are no 5xx, which clients would retry."""
         try:
             submission = self._registry.get(model)
         except UnknownSubmissionError:
@@ -145,47 +152,51 @@ class Dispatcher:
             f"{submission.id} is {submission.status}. {submission.reason}",
         )
 
-    async def _first_in_time(self, submission: Submission, pieces: AsyncGenerator[PieceOrError, None]) -> PieceOrError:
-        self._deadlines[deadline := asyncio.timeout(TIMEOUT_S)] = submission
+    async def _next(
+        self, submission: Submission, pieces: AsyncGenerator[PieceOrError, None], ticket: int
+    ) -> PieceOrError | None:
+        wait = Wait(ticket, asyncio.timeout(TIMEOUT_S), time.time())
         try:
-            async with deadline:
-                return await anext(pieces)
+            async with wait.deadline:
+                with self.monitor.awaiting(submission, wait):
+                    return await anext(pieces, None)
         except TimeoutError:
-            if submission.status == Status.DEPLOYED and submission.id not in self.routes.by_id:
-                raise ReplicaLostError from None
+            if wait.is_stuck:
+                raise StuckError from None
             raise
-        finally:
-            del self._deadlines[deadline]
 
-    async def _ask(self, submission: Submission, body: Body, is_check: bool) -> AsyncGenerator[Piece, None]:
+    async def _ask(self, submission: Submission, visit: Visit) -> AsyncGenerator[Piece, None]:
+        """A check has a queue of its own, so that live traffic cannot make it fail, nor it live traffic."""
         id, settings, headers = submission.id, submission.settings.serve, {SUBMISSION_HEADER: submission.id}
-        if self.in_flight[id] >= settings.queue * settings.replica_range[1]:
-            self.metrics.count(submission, 429)
-            raise ApiError(429, "rate_limit_error", f"The queue of {id} is full.", headers | {"Retry-After": "1"})
-        self.in_flight[id] += 1
-        arrived, started, error, status = time.time(), time.perf_counter(), None, 499  # 499: the client left
-        first_ms = None
+        arrived, started, ticket = time.time(), time.perf_counter(), next(self._tickets)
+        if self.monitor.in_flight(id)[visit.is_check] >= settings.queue_limit:
+            self._record(submission, Attempt(arrived, Fate.REFUSED, is_check=visit.is_check))
+            raise ApiError(429, "rate_limit_error", f"The queue of {id} is full.", headers | RETRY_AFTER)
+        fate, first_s, counts = Fate.ABANDONED, None, TokenCounts()
         try:
-            async with aclosing(self._call(submission, body)) as pieces:
-                piece: PieceOrError | None = await self._first_in_time(submission, pieces)
-                first_ms = 1000 * (time.perf_counter() - started) if body.get("stream") else None
-                while isinstance(piece, Piece):
-                    yield piece
-                    async with asyncio.timeout(TIMEOUT_S):
-                        piece = await anext(pieces, None)
-            status = 422 if piece else 200
-        except ReplicaLostError:
-            status = 503
+            with self.monitor.sending(submission, visit.is_check):
+                async with aclosing(self._call(submission, visit.body, ticket)) as pieces:
+                    while isinstance(piece := await self._next(submission, pieces, ticket), Piece):
+                        first_s, counts = time.perf_counter() - started if first_s is None else first_s, piece.counts
+                        yield piece
+            fate = Fate.INVALID if piece else Fate.ANSWERED
+        except ReplicaLostError as error:
+            fate = Fate.STUCK if isinstance(error, StuckError) else Fate.LOST
             raise
-        except Exception as failure:
+        except Exception as error:
             log.exception(f"{id} failed on a request.")
-            status, error = 500, type(failure).__name__
+            fate = Fate.TIMED_OUT if isinstance(error, TimeoutError) else Fate.FAILED
             raise ApiError(500, "server_error", f"{id} failed on this request.", headers) from None
         finally:
-            self.in_flight[id] -= 1
-            seconds = time.perf_counter() - started
-            self.metrics.count(submission, status, seconds)
-            if status != 422 and not is_check and id in self.routes.by_id:
-                self._live[id].append(Sample(id, arrived, 1000 * seconds, error, first_ms))
+            seconds, ttft_s = time.perf_counter() - started, first_s if visit.body.get("stream") else None
+            self._record(
+                submission, Attempt(arrived, fate, seconds, visit.is_check, ttft_s, counts.input, counts.output)
+            )
+            if first_s is not None:  # the reply has begun, so its route will not learn how it ends
+                self.metrics.count_reply(submission, visit.is_check, fate, seconds, counts)
         if piece:
             raise piece
+
+    def _record(self, submission: Submission, attempt: Attempt) -> None:
+        self.monitor.record(submission, attempt)
+        self.metrics.count_attempt(submission, attempt)

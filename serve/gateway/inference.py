@@ -12,8 +12,9 @@ from modeling.kinds.request import RequestError, TooLongError
 from registry.preferences import Preferences
 from registry.store import Registry
 from serve.gateway.access import Keys, Signer, refuse_other_origins
-from serve.gateway.dispatch import Dispatcher
+from serve.gateway.dispatch import Dispatcher, Visit
 from serve.gateway.kinds.base import Exchange, InferenceRequest, request_types
+from serve.gateway.metrics import CLIENT_LEFT
 from serve.gateway.wire import ApiError, InvalidError, Json, documented, read
 
 USER_HEADER = "x-seatrial-user"
@@ -36,20 +37,26 @@ def inference_routes(dispatcher: Dispatcher, registry: Registry, keys: Keys) -> 
             schema.route, name=schema.operation, description=schema.description, openapi_extra=documented(schema)
         )
         async def infer(request: Request) -> Response:
-            if not (is_check := signer.is_secret(request.headers.get(CHECK_HEADER))):
+            is_check = signer.is_secret(request.headers.get(CHECK_HEADER))
+            request.state.visit = visit = Visit("", kind, {}, is_check=is_check)  # by this, an error is counted
+            if not is_check:
                 keys.allow_inference(request)
             given = await read(request, schema)
-            user = request.headers.get(USER_HEADER) or (None if given.user is None else str(given.user))
+            visit.model = given.model
+            visit.user = request.headers.get(USER_HEADER) or (None if given.user is None else str(given.user))
             try:
-                body = given.body()
-                answer = await dispatcher.answer(given.model, kind, body, user, is_check)
+                visit.body = given.body()
+                answer = await dispatcher.answer(visit)
             except TooLongError as error:
                 raise given.too_long(error) from None
             except RequestError as error:
                 raise InvalidError((error.location, str(error))) from None
+            except asyncio.CancelledError:
+                dispatcher.metrics.count_status(visit.submission, is_check, CLIENT_LEFT)
+                raise
             request_id = signer.request_id(answer.submission.id)
             headers = {given.id_header: request_id, SUBMISSION_HEADER: answer.submission.id}
-            return await given.respond(Exchange(answer, body, request_id, is_check, preferences), headers)
+            return await given.respond(Exchange(answer, visit.body, request_id, is_check, preferences), headers)
 
     for kind, schema in request_types():
         add_route(kind, schema)

@@ -11,20 +11,29 @@ from registry.submission import Status, Submission
 DEFAULT_ALIAS = "jev-latest"
 
 
-def ramp_after(rollout: RolloutSettings, seconds: float) -> float:
-    """Returns a new submission's weight beside an incumbent's 1. It doubles with each step."""
-    return 2.0 ** min(0, int(max(0, seconds) / rollout.step_s) - rollout.steps)
-
-
 def first_ramp(rollout: RolloutSettings) -> float:
-    """Returns the weight that a rollout starts at. A replacement starts below 1, since reaching 1 completes it."""
-    return min(ramp_after(rollout, 0), 0.5 if rollout.replace else 1)
+    """Returns a new submission's weight beside an incumbent's 1. A replacement starts below 1, which completes it."""
+    return min(2.0**-rollout.steps, 0.5 if rollout.replace else 1)
 
 
-def incumbents(candidate: Submission, live: Sequence[Submission]) -> list[Submission]:
-    """Returns the live submissions of its name that were there before it: its own precision first, then the oldest."""
-    since = math.inf if candidate.status == Status.INACTIVE else candidate.changed_at
-    others = [s for s in live if s.name == candidate.name and s.id != candidate.id and s.changed_at < since]
+def are_twins(one: Submission, other: Submission) -> bool:
+    """Returns whether they are the two precisions of one model."""
+    return one.model == other.model and one.precision != other.precision
+
+
+def incumbents(candidate: Submission, deployed: Sequence[Submission]) -> list[Submission]:
+    """Returns the submissions of its name that were deployed before it: its own precision first, then the oldest.
+
+    A twin that went through the pipeline beside it is none.
+    """
+
+    def was_there(other: Submission) -> bool:
+        if candidate.status == Status.DEPLOYED:
+            return other.changed_at < candidate.changed_at
+        came_along = are_twins(candidate, other) and other.changed_at >= candidate.created_at
+        return not (candidate.status == Status.PENDING and came_along)
+
+    others = [s for s in deployed if s.name == candidate.name and s.id != candidate.id and was_there(s)]
     return sorted(others, key=lambda s: (s.precision != candidate.precision, s.changed_at))
 
 

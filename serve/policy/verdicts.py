@@ -10,6 +10,7 @@ from scipy.special import bdtrc
 
 from conf.schema import SloSettings, WatchSettings
 from load_tests.report import Report, Sample, summarise
+from serve.policy.health import FAILURES
 
 MIN_SAMPLES = 20
 TAIL_SAMPLES = 3  # a percentile says something once so many samples lie beyond it
@@ -94,18 +95,26 @@ def judge(report: Report, slo: SloSettings, incumbent: Report | None = None) -> 
     return Verdict(Outcome.PASS, f"within the SLO ({report})")
 
 
-def live_breach(samples: Sequence[Sample], slo: SloSettings, incumbent: Sequence[Sample]) -> str | None:
-    """Returns why live traffic breaks the limits beyond doubt, if it does."""
-    report = summarise(samples)
-    if report.requests < MIN_SAMPLES:
-        return None
-    if report.failures and _chance(report.failures, report.requests, slo.error_rate) < LIVE_DOUBT:
+def live_failures(report: Report, slo: SloSettings, incumbent: Report) -> str | None:
+    """Returns why live requests fail too often beyond doubt, if they do.
+
+    A request that fails goes on to the incumbent, so one that would break any model shows in its rate too.
+    """
+    rate = max(slo.error_rate, incumbent.failures / max(1, incumbent.requests))
+    if report.failures >= FAILURES and _chance(report.failures, report.requests, rate) < LIVE_DOUBT:
         return f"live failures are above slo.error_rate={slo.error_rate:g} ({report})"
-    for limit in limits(slo, summarise(incumbent)):
+    return None
+
+
+def live_slowness(samples: Sequence[Sample], slo: SloSettings, incumbent: Report) -> str | None:
+    """Returns why live traffic is too slow beyond doubt, if it is."""
+    if len(samples) < MIN_SAMPLES:
+        return None
+    for limit in limits(slo, incumbent):
         times = [ms for s in samples if s.error is None and (ms := getattr(s, limit.measure)) is not None]
         slow = sum(ms > limit.ms for ms in times)
         if slow and _chance(slow, len(times), 1 - limit.percentile / 100) < LIVE_DOUBT:
-            return f"the live p{limit.percentile} is above {limit.origin} ({report})"
+            return f"the live p{limit.percentile} is above {limit.origin} ({summarise(samples)})"
     return None
 
 

@@ -4,21 +4,22 @@ import asyncio
 import contextlib
 import gc
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 
-from conf.body import Body
 from conf.schema import EngineSettings
 from registry.artifacts import Artifacts
 from registry.submission import Submission
+from serve.replica.base import BaseReplica
 from serve.replica.loading import empty_base, fetch, warm_up
-from serve.replica.runner import ComputeThread, ModelRunner, PieceOrError
+from serve.replica.runner import ModelRunner
 
 
-class SharedReplica:
+class SharedReplica(BaseReplica):
     """Any member may be torn down, so a replica starts empty, and loads a member when it first hears of it."""
 
     async def __init__(self, kind: str, engine: EngineSettings, artifacts_url: str) -> None:  # type: ignore[misc]
-        self._artifacts, self._compute = Artifacts(artifacts_url), ComputeThread(engine.threads)
+        self._start_computing(engine.threads)
+        self._artifacts = Artifacts(artifacts_url)
         self._runners: dict[str, asyncio.Task[ModelRunner]] = {}
         self._users: Counter[str] = Counter()
         self._evicted: set[str] = set()  # a late request for one of them must not leave it loaded
@@ -33,25 +34,15 @@ class SharedReplica:
         self._evicted.add(submission.id)
         self._tidy(submission.id)
 
-    async def shortcuts(self, submission: Submission) -> dict[str, str]:
-        return self._compute.backend.shortcuts.report
-
-    async def infer(self, body: Body, submission: Submission) -> PieceOrError:
-        async with self._using(submission) as runner:
-            return await runner.infer(body)
-
-    async def stream(self, body: Body, submission: Submission) -> AsyncGenerator[PieceOrError, None]:
-        async with self._using(submission) as runner, contextlib.aclosing(runner.stream(body)) as pieces:
-            async for piece in pieces:
-                yield piece
-
     def check_health(self) -> None:
+        super().check_health()
         for loading in self._runners.values():
             if loading.done() and not loading.exception():
                 loading.result().check_health()
 
     @contextlib.asynccontextmanager
-    async def _using(self, submission: Submission) -> AsyncIterator[ModelRunner]:
+    async def _using(self, submission: Submission | None) -> AsyncIterator[ModelRunner]:
+        assert submission
         if (id := submission.id) not in self._runners:
             self._runners[id] = asyncio.create_task(self._load(submission))
             self._runners[id].add_done_callback(lambda _: self._tidy(id))

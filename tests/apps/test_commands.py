@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import transformers
 from safetensors import SafetensorError
 
 from apps import cli
@@ -30,6 +31,10 @@ def test_mistakes_end_with_one_line_and_status_2_before_any_training(command, ba
             "data.train=nowhere.csv": "There is no file nowhere.csv.",
             "train.stpes=3": "did you mean 'train.steps'?",
             f"data.train={unknown}": "line 2: the label 'moon' is not an option of 'desk'",
+            "quality.data=nowhere.csv": "there is no such file",
+            "stress.inputs=nowhere.jsonl": "cannot be read",
+            "stress.reply_tokens=9": "does not apply to the kind decision",
+            "watch.webhook=slack": "use an http:// or https:// URL",
             f"serve.port={port}": f"Port {port} is in use",
         }
         for mistake, message in cases.items():
@@ -100,3 +105,9 @@ def test_a_truncated_model_from_another_tool_gives_one_line(command, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     result = command("export", weights.parent, tmp_path / "out", "kind=chat")
     assert (result.exit_status, "do not load" in result.data["error"]) == (2, True)
+
+
+def test_a_reward_model_is_exported_as_a_folder_that_transformers_loads(command, start_loop, tmp_path):
+    start_loop(tmp_path / "run", "train.steps=1", recipe="reward").train({"worker": "w"})
+    assert command("export", tmp_path / "run", tmp_path / "out").exit_status == 0
+    assert transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out").config.num_labels == 1

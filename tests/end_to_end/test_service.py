@@ -9,7 +9,7 @@ import pytest
 
 from load_tests.report import summarise
 from tests.support import servers, tiny
-from tests.support.command import BIN, BRIEF_CHECK, LOOSE_GATE, Seatrial, slowed
+from tests.support.command import BIN, BRIEF_CHECK, LOOSE_GATE, Seatrial
 
 pytestmark = pytest.mark.slow
 
@@ -114,17 +114,22 @@ def test_no_request_fails_while_submissions_come_and_go(service, line):
         assert (slow["status"], refusal.status_code, "above slo.p50_ms=0.1" in refusal.text) == ("inactive", 409, True)
         assert service.replicas(slow["id"]) == []
 
-        changes = "slo.p50_ms=700", "serve.replicas=2", "rollout.steps=1", "rollout.step_s=3600", "rollout.replace=true"
+        changes = (
+            "slo.p50_ms=20000",
+            "serve.replicas=2",
+            "rollout.steps=1",
+            "rollout.step_s=3600",
+            "rollout.replace=true",
+        )
         young = service("redeploy", slow["id"], *changes)["id"]
         assert service.http.get(f"/v1/submissions/{young}").json()["share"] == 0.25
-        killed, survivor = service.replicas(young)
-        killed.kill()
-        servers.eventually(lambda: len(service.replicas(young)) == 2)
-        [newcomer] = set(service.replicas(young)) - {survivor}
-        with slowed(survivor, 2.5), slowed(newcomer, 2.5), service.under_load(young, rate=5):
-            assert "Rolled back: the live p50" in service.settled(young, leaving="deployed").reason
+        frozen, _ = service.replicas(young)
+        frozen.suspend()
+        assert {service.ask(young).status_code for _ in range(10)} == {200}  # its other replica answers
+        frozen.kill()
+        assert service("promote", young)["ramp"] == 1
 
-        assert service("deactivate", ids["bf16"])["status"] == "inactive"
+        assert service("deactivate", ids["bf16"])["reason"] == f"Replaced by {young}."
         assert [service("teardown", young)["status"] for _ in range(2)] == ["torndown"] * 2
     assert (summarise(samples).errors, {s.model for s in samples}) == ({}, {young, *ids.values()})
     assert {path.name for path in (service.home / "artifacts").iterdir()} == set(ids.values())
@@ -135,19 +140,17 @@ def test_after_a_kill_of_the_whole_cluster_all_comes_back_and_goes_on_being_watc
     run, ids = line
     vote = {"request_id": service.ask(ids["fp4"]).json()["x_request_id"], "thumb": "up"}
     assert service.http.post("/v1/feedback", json=vote).status_code == 200
-    pending = service.post(run / "model", "tickets", slo__p50_ms=700, rollout__steps=2, rollout__step_s=1)
+    pending = service.post(run / "model", "tickets", rollout__steps=1, rollout__step_s=1)
     servers.eventually(lambda: service.registry.events(pending)[-1].name == "deploy")
     events = service.registry.events(ids["fp4"])
     service.kill()
 
-    service("up", f"serve.port={service.port}", "watch.period_s=3", "watch.duty=1", "watch.retention_s=15")
+    service("up", f"serve.port={service.port}", "watch.period_s=3")
     assert service.ask("tickets").json()["x_submission"] == ids["fp4"]
     assert service.registry.events(ids["fp4"])[: len(events)] == events
     assert service.registry.tallies() == {"tickets": {(ids["fp4"], None): 1}}
     with service.under_load("tickets") as samples:
         assert service.settled(pending).status == "deployed"
         servers.eventually(lambda: service.registry.get(pending).ramp == 1)
-        with slowed(*service.replicas(pending), 2.5):
-            assert "Failed 2 stress checks in a row" in service.settled(pending, leaving="deployed").reason
-        assert "watch.retention_s" in service.settled(pending, leaving="inactive").reason
+        servers.eventually(lambda: service.registry.get(ids["fp4"]).figures["stress"]["origin"] == "schedule")
     assert summarise(samples).errors == {}

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 import pytest
 
+from conf.errors import InputError
 from conf.schema import StressSettings
+from load_tests.inputs import read_inputs
 from load_tests.report import summarise
 from load_tests.runner import LOCUSTFILE, Target, run_locust
 from tests.support import servers, tiny
@@ -52,3 +54,33 @@ def test_a_distributed_run_by_hand_feeds_the_policy(gateway, tmp_path):
         done = subprocess.run([*master, "--requests=15", "--hand-in"], capture_output=True, text=True, timeout=120)
     submission = gateway.registry.get(id)
     assert (done.returncode, submission.strikes, submission.figures["stress"]["requests"]) == (1, 1, 30), done.stderr
+
+
+def test_a_run_that_passes_with_a_tolerated_failure_ends_with_status_0(gateway, tmp_path):
+    calls, id = itertools.count(), gateway.add("tickets", "slo.error_rate=0.2", "slo.p95_ms=null")
+
+    async def fail_once(_):
+        assert next(calls) != 3
+
+    gateway.before_answer = fail_once
+    command = [sys.executable, "-m", "locust", "-f", LOCUSTFILE, "--headless", "-u1", "-t60", f"--host={gateway.url}"]
+    command += ["--model=tickets", "--rate=20", "--requests=25", "--warmup=0", "--hand-in"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, gateway.registry.get(id).figures["stress"]["failures"]) == (0, 1), done.stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n", "holds no request"),
+        (b"{}\n", "line 1 is not a request"),
+        (b"\n[", "line 2"),
+        (b"\xff", "cannot be read"),
+    ],
+)
+def test_a_file_of_requests_may_have_a_mark_and_empty_lines_and_a_bad_one_is_named(tmp_path, content, message):
+    (path := tmp_path / "inputs").write_bytes(b"\xef\xbb\xbf" + INPUTS + b"\r\n\r\n")
+    assert read_inputs(str(path), "decision") == [json.loads(INPUTS)]
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_inputs(str(path), "decision")

@@ -10,16 +10,16 @@ from alembic.migration import MigrationContext
 from hypothesis import given
 from hypothesis import strategies as st
 
-from conf.errors import CheckError, InputError
+from conf.errors import CheckError, InputError, OutageError
 from conf.load import load
-from conf.schema import RolloutSettings, Settings
+from conf.schema import Settings
 from registry.artifacts import MANIFEST, Artifacts, cache_root, file_hash
 from registry.database import connect
-from registry.lease import lease
+from registry.lease import LeaseLostError, lease
 from registry.store import Registry
-from registry.submission import Status
+from registry.submission import Cause, Status
 from registry.tables import leases, metadata
-from serve.policy.routing import Routes, ramp_after
+from serve.policy.routing import Routes
 
 ALLOWED = {
     *[("pending", to) for to in ("deployed", "inactive", "failed")],
@@ -86,6 +86,36 @@ def test_a_lease_has_one_holder_until_that_one_ends_or_falls_silent(registry):
         assert held
 
 
+def test_a_holder_that_paused_and_was_replaced_can_write_nothing(registry, tmp_path):
+    id = new(registry).id
+    with lease(registry.engine, "paused"):
+        registry.update(id, strikes=1)
+        with registry.engine.begin() as connection:
+            connection.execute(leases.update().where(leases.c.name == "paused").values(holder="its successor"))
+        for write in (
+            lambda: registry.update(id, strikes=2),
+            lambda: registry.move(id, Status.FAILED, "Too late."),
+            lambda: registry.log(id, "stage", "convert", "done"),
+            lambda: Artifacts(str(tmp_path)).remove(id),
+        ):
+            with pytest.raises(LeaseLostError, match="another has taken over paused"):
+                write()
+    assert (registry.get(id).strikes, registry.get(id).status, len(registry.events(id))) == (1, "pending", 1)
+    with lease(registry.engine, "paused", wait=False) as held:
+        assert not held  # leaving did not release its successor's
+
+
+def test_flags_of_several_causes_come_and_go_apart_and_racing_writers_lose_none(registry):
+    id = new(registry).id
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda cause: registry.flag(id, cause, f"{cause}."), Cause))
+    assert registry.get(id).flags == {cause: f"{cause}." for cause in Cause}
+    for cause in Cause:
+        registry.flag(id, cause, "Reworded." if cause == Cause.DOWN else None)
+    names = Counter(event.name for event in registry.events(id))
+    assert (registry.get(id).flag, names["flagged"], names["cleared"]) == ("Reworded.", len(Cause), len(Cause) - 1)
+
+
 def test_a_registry_from_a_newer_release_is_refused(tmp_path):
     with connect.__wrapped__(url := f"sqlite:///{tmp_path}/registry.db").begin() as connection:
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
@@ -94,7 +124,7 @@ def test_a_registry_from_a_newer_release_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["folder", pytest.param("s3", marks=pytest.mark.slow)])
-def test_artifacts_are_verified_and_removed_one_by_one(where, tmp_path, request):
+def test_artifacts_are_verified_and_removed_one_by_one(where, tmp_path, request, monkeypatch):
     artifacts = Artifacts(f"{request.getfixturevalue('s3')}/artifacts-alone" if where == "s3" else str(tmp_path))
     for id in "ab":
         with artifacts.creating(id) as folder:
@@ -109,16 +139,30 @@ def test_artifacts_are_verified_and_removed_one_by_one(where, tmp_path, request)
         (cache_root() / "a" / "model" / "weights").unlink()
     with pytest.raises(CheckError, match="weights is missing or was altered"):
         artifacts.fetch("a", digest)
+    if where == "s3":
+        with monkeypatch.context() as patch, pytest.raises(CheckError, match="could not be deleted"):
+            patch.setattr(artifacts._root.fs, "rm", lambda *_, **__: [])  # as s3fs does without the right to delete
+            artifacts.remove("a")
     artifacts.remove("a")
     assert artifacts.ids() == {"b"}
     assert (artifacts.fetch("b", digest) / "weights").read_bytes() == b"good"
 
 
+def test_storage_that_does_not_answer_is_an_outage_and_no_damage(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise ConnectionRefusedError("No one listens.")
+
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.find", refuse)
+    for artifacts in (Artifacts("memory://artifacts"), Artifacts(str(tmp_path / "not mounted"))):
+        assert not artifacts.is_reachable()
+        with pytest.raises(OutageError, match="storage is away"):
+            artifacts.fetch("a", "hash")
+
+
 def test_a_growing_share_only_ever_moves_users_to_the_new_submission(tmp_path):
     registry = Registry(f"sqlite:///{tmp_path}/registry.db")
     old, young = (replace(new(registry), id=id, status=Status.DEPLOYED) for id in ("old", "young"))
-    ramps = [ramp_after(RolloutSettings(steps=3, step_s=10), seconds) for seconds in (0, 10, 29, 30, 999)]
-    assert ramps == [1 / 8, 1 / 4, 1 / 2, 1, 1]
+    ramps = [1 / 8, 1 / 4, 1 / 2, 1]
     moved = set()
     for ramp in ramps:
         routes = Routes([old, replace(young, ramp=ramp)], None)

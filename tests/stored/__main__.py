@@ -14,7 +14,7 @@ from modeling.folder.source import open_source
 from modeling.kinds.samples import SAMPLES, read_samples
 from registry.preferences import Preferences
 from registry.store import Registry
-from registry.submission import Status
+from registry.submission import Cause, Status
 from tests.support import tiny
 from train.loop.step import Loop
 from train.run.plan import Plan, prepare_run
@@ -41,7 +41,8 @@ def write():
 
     registry = Registry("sqlite:///registry.db")
     live, retired = (registry.create("fp4", "bot", "fp4", load(None, ["kind=chat", "slo.p95_ms=750"])).id for _ in "ab")
-    registry.move(live, Status.DEPLOYED, "Passed.")
+    registry.move(live, Status.DEPLOYED, "Passed.", ramp=0.25)
+    registry.flag(live, Cause.CHECKS, "Spared.")
     registry.move(retired, Status.INACTIVE, "Too slow.", {"requests": 60})
     registry.vote("a b", "bot", live, retired)
     for request, id in (("a", live), ("b", retired)):

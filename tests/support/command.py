@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import httpx
@@ -90,6 +89,10 @@ class Seatrial:
         assert (reply.status_code, reply.json().get("status")) == (202, "pending"), reply.text
         return reply.json()["id"]
 
+    def act(self, id, action, **settings):
+        settings = {key.replace("__", "."): value for key, value in settings.items()}
+        return self.http.post(f"/v1/submissions/{id}/{action}", json={"settings": settings}).raise_for_status().json()
+
     def settled(self, id, leaving="pending"):
         servers.eventually(lambda: self.registry.get(id).status != leaving, 300)
         return self.registry.get(id)
@@ -105,23 +108,3 @@ class Seatrial:
             locust.send_signal(signal.SIGTERM)
             locust.wait(60)
         samples += read_samples(path)
-
-
-@contextlib.contextmanager
-def slowed(process, pause_s):
-    """The process runs for a quarter of a second between its pauses."""
-    done = threading.Event()
-
-    def stutter():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while not done.wait(0.25):
-                process.suspend()
-                done.wait(pause_s)
-                process.resume()
-
-    (thread := threading.Thread(target=stutter)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

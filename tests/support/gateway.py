@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from conf.load import flatten, load
 from modeling.folder.source import open_source
@@ -27,8 +28,9 @@ class Gateway:
         self.registry, self.folder = self.fleet.registry, folder
         self.kind = (source := open_source(folder)).manifest.kind
         self.model, self._host = load_model(source, self.kind, uncached()), None
-        self.dispatcher = Dispatcher(self.registry, self._call, None)
+        self.dispatcher = Dispatcher(self.registry, self._call, self._probe, None)
         self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
+        self.frozen, self._tickets = set(), set()  # the submissions that answer no probe
 
     def add(self, name="tickets", *overrides, precision="bf16", status=Status.DEPLOYED, **figures):
         id = self.registry.create(str(self.folder), name, precision, load(None, [f"kind={self.kind}", *overrides])).id
@@ -39,15 +41,25 @@ class Gateway:
         self.dispatcher.routes = Routes(self.registry.find([Status.DEPLOYED]), None)
         return id
 
-    async def _call(self, submission, body):
+    def metric(self, name, **labels):
+        """The sum of the series of that name that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        series = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in series if labels.items() <= sample.labels.items())
+
+    async def _call(self, submission, body, ticket):
+        self._tickets.add(ticket)
         await self.before_answer(submission.id)
         self._host = self._host or ModelRunner(self.model, 512, ThreadPoolExecutor(1))
         async with contextlib.aclosing(self._host.stream(body)) as pieces:
             async for piece in pieces:
                 yield piece
 
-    async def _act(self, method, *arguments):
-        submission = await asyncio.to_thread(getattr(self.fleet, method), *arguments)
+    async def _probe(self, submission, timeout_s):
+        return [] if submission.id in self.frozen else [self._tickets]
+
+    async def _act(self, action, *arguments):
+        submission = await asyncio.to_thread(action, self.fleet, *arguments)
         await self.dispatcher.refresh()
         return submission
 

@@ -10,7 +10,9 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import fastapi
 import psycopg
 import pytest
 import s3fs
@@ -112,3 +114,19 @@ def http(app):
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextlib.contextmanager
+def webhook():
+    """Yields a receiver. It keeps the JSON that it takes in `heard`, and answers with its `status`."""
+    receiver, app = SimpleNamespace(heard=[], status=200), fastapi.FastAPI()
+
+    @app.post("/hook")
+    async def hear(body: dict):
+        if receiver.status == 200:
+            receiver.heard.append(body)
+        return fastapi.Response(status_code=receiver.status)
+
+    with http(app) as url:
+        receiver.url = f"{url}/hook"
+        yield receiver

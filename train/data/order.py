@@ -1,4 +1,4 @@
-"""Which rows are held out, and which a step sees. Both follow from the seed and the step alone."""
+"""Which rows are held out, and which a step sees. The one follows from the rows, the other from the seed."""
 
 import functools
 
@@ -7,8 +7,22 @@ import numpy as np
 MAX_HELD_OUT = 1000
 
 
-def hold_out(rows: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the positions of the training rows and of the validation rows."""
+def hold_out(keys: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the positions of the training rows and of the validation rows.
+
+    A row's side depends on its own key alone, so a file that has grown trains on no row that was held out before.
+    Past `MAX_HELD_OUT`, held-out rows are therefore on neither side. Only a file so small that one side would be empty
+    moves a key across.
+    """
+    if (lowest := keys.min()) == (highest := keys.max()):
+        return hold_out_at_random(len(keys), share, seed=0)
+    is_held = ((keys < share * 2**64) | (keys == lowest)) & (keys != highest)
+    held = np.flatnonzero(is_held)
+    return np.flatnonzero(~is_held), np.sort(held[np.argsort(keys[held], kind="stable")[:MAX_HELD_OUT]])
+
+
+def hold_out_at_random(rows: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Splits as runs of format 1 do."""
     held = min(MAX_HELD_OUT, max(1, round(rows * share)))
     order = np.random.default_rng([seed, 0]).permutation(rows)
     return np.sort(order[held:]), np.sort(order[:held])

@@ -14,6 +14,7 @@ from typing_extensions import ReadOnly, TypedDict
 
 from conf.body import Body
 from conf.errors import InputError
+from modeling.folder.gate_rows import row_key
 from modeling.kinds.base import Encoded
 from modeling.kinds.request import TooLongError
 from train.data.records import DataFile, Record, fetched
@@ -59,7 +60,10 @@ def by_input(encode: Callable[[Body], Encoded]) -> Measure[Row]:
     return lambda row: encode(row["input"]).tokens
 
 
-def stage(name: str, read: Reader[RowT], measure: Measure[RowT], target: Path) -> Staged:
+def stage(
+    name: str, read: Reader[RowT], measure: Measure[RowT], target: Path, subject: Callable[[Body], object] = dict
+) -> Staged:
+    """Writes the rows to `target`. Each row's key is the hash of the `subject` of its request."""
     staged, digest = Staged(), hashlib.sha256()
 
     def checked(file: DataFile) -> Iterator[Entry]:
@@ -76,8 +80,7 @@ def stage(name: str, read: Reader[RowT], measure: Measure[RowT], target: Path) -
                 raise record.error(str(error).rstrip(".")) from None
             staged.rows += 1
             digest.update(text)
-            key = hashlib.sha256(json.dumps(row["input"]).encode()).digest()[:8]
-            yield {"line": record.line, "tokens": tokens, "key": int.from_bytes(key), "row": text}
+            yield {"line": record.line, "tokens": tokens, "key": row_key(subject(row["input"])), "row": text}
 
     with fetched(name) as file:
         _write(checked(file), target)
@@ -123,6 +126,6 @@ class Rows(Generic[RowT]):
         return self._file.get_batch(chunk).slice(row, 1).to_pylist()[0]
 
     def column(self, name: str) -> np.ndarray:
-        """Returns the `line`, `tokens` or `key` of each row. Rows with the same input have the same key."""
+        """Returns the `line`, `tokens` or `key` of each row. Rows with the same subject have the same key."""
         chunks = range(self._file.num_record_batches)
         return np.concatenate([np.array(self._file.get_batch(chunk)[name]) for chunk in chunks])[self._indices]

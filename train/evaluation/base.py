@@ -12,11 +12,15 @@ from conf.body import Body
 from conf.errors import InputError
 from conf.kinds import kinds
 from conf.schema import Settings
+from modeling.folder.gate_rows import GateRow
 from modeling.folder.source import Source
+from modeling.kinds.lookup import kind_named
 from modeling.kinds.samples import MAX_CALIBRATION, MAX_VALIDATION
 from train.data.order import batch_at
 from train.data.staging import Measure, Reader, Row, Rows, RowT, Staged, stage
 from train.evaluation.report import Evaluation
+from train.recipes import gate
+from train.recipes.base import Recipe
 
 log = logging.getLogger("seatrial")
 
@@ -44,6 +48,17 @@ def test_rows(settings: Settings, read: Reader[RowT], measure: Measure[RowT]) ->
         if staged.too_long:
             log.warning(f"{settings.data.test}: left out {staged.too_long} rows that are too long.")
         yield Rows(path), staged
+
+
+def gate_rows_in_file(
+    settings: Settings, recipe: type[Recipe], read: Reader[RowT], measure: Measure[RowT]
+) -> list[GateRow]:
+    """Returns the rows of `quality.data`, labelled as `recipe` labels its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        stage(
+            str(settings.quality.data), read, measure, path := Path(scratch) / "rows", kind_named(recipe.kind).subject
+        )
+        return gate.labelled(Rows(path), recipe.gate_row, settings)
 
 
 def sample_inputs(source: Source, kind: str, settings: Settings) -> list[Body]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from conf.schema import Settings
+from modeling.folder.gate_rows import GateRow
 from modeling.folder.source import Source
 from modeling.kinds.decision.model import Encoder
 from modeling.kinds.decision.request import DecisionBody
@@ -13,9 +14,10 @@ from modeling.kinds.lookup import load_model
 from train.data.decisions import DecisionReader
 from train.data.staging import Measure, Reader, Row, by_input
 from train.evaluation import plots
-from train.evaluation.base import Evaluator, test_rows
+from train.evaluation.base import Evaluator, gate_rows_in_file, test_rows
 from train.evaluation.report import Evaluation, Table, metrics_table
 from train.recipes.decision import quality
+from train.recipes.decision.recipe import DecisionRecipe
 
 SHOWN_QUESTIONS = 50
 
@@ -52,6 +54,10 @@ class DecisionEvaluator(Evaluator):
 
     def inputs(self, source: Source, settings: Settings) -> tuple[Reader[Row], Measure[Row]]:
         return _reader(source, settings), by_input(Encoder(source))
+
+
+def read_gate_rows(source: Source, settings: Settings) -> list[GateRow]:
+    return gate_rows_in_file(settings, DecisionRecipe, _reader(source, settings), by_input(Encoder(source)))
 
 
 def _reader(source: Source, settings: Settings) -> DecisionReader:

@@ -1,19 +1,17 @@
 """Runs the loop on Ray Train, and checks what it left."""
 
-import contextlib
 import logging
 import math
 import os
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
-import filelock
 import psutil
 import pyarrow.fs
 import ray
@@ -29,6 +27,7 @@ from modeling.backends.select import default_backend
 from modeling.export.reload import check_reload
 from modeling.folder.source import stored_source
 from modeling.kinds.lookup import kind_of, load_model
+from train import distributed
 from train.launch import sizing
 from train.launch.progress import following
 from train.loop.step import Loop
@@ -36,6 +35,7 @@ from train.recipes.base import recipe_named
 from train.run import folder as files
 from train.run.audit import audit
 from train.run.folder import RunFolder
+from train.run.lock import only_trainer
 from train.run.plan import Plan
 from train.run.records import RunResult, Worker
 
@@ -53,7 +53,7 @@ class WorkConfig(TypedDict):
 
 def train(run: RunFolder, placer: Placer) -> RunResult:
     """Finishes the run, from wherever it stands. Returns its result."""
-    with _only_trainer(run):
+    with only_trainer(run):
         if not run.read(files.RESULT):
             fit(run, placer)
         if problems := audit(run).problems:
@@ -132,6 +132,8 @@ def _work(config: WorkConfig) -> None:
     run, context = RunFolder(config["run"]), ray.get_runtime_context()
     if not (stored := run.read_plan()):
         raise InputError(f"A worker cannot see {run.location}: set out to a shared folder or an s3:// URL.")
+    if run.read(files.ERROR):  # Ray Train has replaced the workers after `_give_up`
+        return
     machine.claim(max(1, machine.cores() // ray.train.get_context().get_local_world_size()))
     worker: Worker = {
         "worker": context.get_worker_id(),
@@ -145,12 +147,21 @@ def _work(config: WorkConfig) -> None:
         with run.local(files.DATA) as data:
             Loop(run, Plan.from_json(stored), data, default_backend()).train(worker, config["pause_at"])
     except (InputError, CheckError) as error:  # a new worker would only meet the same
-        run.write(files.ERROR, {"message": str(error), "bad_input": isinstance(error, InputError)})
+        _give_up(run, str(error), is_bad_input=isinstance(error, InputError))
     except Exception as error:
         if not (message := shortage(error)):
             raise
-        # On a full disk this raises, and `fit` sees why.
-        run.write(files.ERROR, {"message": message, "bad_input": False})
+        _give_up(run, message, is_bad_input=False)
+
+
+def _give_up(run: RunFolder, message: str, is_bad_input: bool) -> None:
+    """Records why the run cannot go on. On a full disk this raises, and `fit` sees why.
+
+    The other workers may be waiting for this one in a collective. Ray Train only ends them if it fails.
+    """
+    run.write(files.ERROR, {"message": message, "bad_input": is_bad_input})
+    if distributed.workers() > 1:
+        raise CheckError(message)
 
 
 def score(
@@ -193,12 +204,3 @@ def _in_fresh_process(work: Callable[[], T], gpus: float) -> T:
         return ray.get(task.remote())
     except (CheckError, InputError) as error:
         raise getattr(error, "cause", error) from None  # without the traceback that Ray adds
-
-
-@contextlib.contextmanager
-def _only_trainer(run: RunFolder) -> Iterator[None]:
-    try:
-        with filelock.FileLock((run / ".lock").path, timeout=0) if run.is_local else contextlib.nullcontext():
-            yield
-    except filelock.Timeout:
-        raise InputError(f"Another command is training in {run.location}: wait for it, or set a new out.") from None

@@ -22,6 +22,7 @@ from train.data.order import batch_at
 from train.data.staging import Row, Rows
 from train.distributed import PausedError
 from train.loop import checkpoint, parallel
+from train.recipes import gate
 from train.recipes.base import recipe_named
 from train.recipes.schedule import Schedule
 from train.recipes.tuning import activations
@@ -87,6 +88,7 @@ class Loop:
                 self._finish(initial)
         except PausedError as error:
             checkpoint.save(self.run, state, self.backend)
+            distributed.gather(None)  # a worker that fails ends the others, so none does before the checkpoint is whole
             raise CheckError(f"{error} Once that is mended, the same command resumes at step {state.step}.") from None
 
     def step(self) -> StepReport:
@@ -210,6 +212,9 @@ class Loop:
         with self.run.new_folder(files.MODEL) as folder:
             self.recipe.save(folder)
             samples.write(folder)
+            if self.plan.format_version > 1:  # the staged rows of format 1 have other keys
+                held_out = gate.labelled(self.rows["validation"], self.recipe.gate_row, self.plan.settings)
+                gate.write(folder, held_out, self.rows["train"], self.base)
             base = self.base.base, self.base.base_revision
             Manifest(self.recipe.kind, *base, self.plan.data["train"].hash, examples).write(folder)
         computed_in = activations(self.plan.settings, self.backend)

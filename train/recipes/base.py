@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from conf.recipe_table import recipes
 from conf.schema import Settings
 from modeling.backends.base import Backend
+from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
 from quant.layers import blocks
 from train.data.staging import Measure, Reader, Rows, RowT
@@ -94,6 +95,11 @@ class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
     def score(model: Any, rows: Rows[RowT], settings: Settings) -> dict[str, float]:
         """Returns figures of an exported model, where the recipe has any that need no training state."""
         return {}
+
+    @staticmethod
+    def gate_row(row: RowT, settings: Settings) -> Labelled | None:
+        """Returns a held-out row as the quality gate will score it, where the served model can be scored on it."""
+        return None
 
     @classmethod
     def to_submit(cls, model: str, settings: Settings) -> tuple[str, Settings]:

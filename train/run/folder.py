@@ -14,7 +14,7 @@ from conf.errors import InputError
 from conf.transfer import upload
 from train.run.records import StoredPlan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 held out rows at random, and 2 does so by their hash
 PLAN, RESULT, ERROR = "run.json", "result.json", "error.json"
 METRICS, RECEIPTS, WORKERS = "metrics.jsonl", "receipts.jsonl", "workers.jsonl"
 DATA, CHECKPOINTS, MODEL, TENSORBOARD = "data", "checkpoints", "model", "tensorboard"
@@ -82,7 +82,8 @@ class RunFolder:
                 target.fs.put_file(str(path), target.path)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
-        path = Path(target.path).with_name(f".{target.name}.partial")
+        writer = os.getpid() if name == ERROR else "partial"  # several workers may report an error at once
+        path = Path(target.path).with_name(f".{target.name}.{writer}")
         try:
             yield path
             with path.open("rb") as file:

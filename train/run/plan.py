@@ -18,7 +18,8 @@ from conf.migrations import original_key
 from conf.schema import Settings, StoredSettings
 from modeling.folder.manifest import sha256
 from modeling.folder.source import ADAPTER_WEIGHTS, Source, open_source
-from train.data.order import hold_out
+from modeling.kinds.lookup import kind_named
+from train.data.order import hold_out, hold_out_at_random
 from train.data.staging import Row, Rows, RowT, Staged, stage
 from train.recipes.base import DataSpec, recipe_named
 from train.run import folder as files
@@ -38,6 +39,7 @@ class Plan:
     data: dict[str, Staged]
     groups: tuple[str, ...]  # the parameter groups that are trained
     resizable: bool = False  # the user set neither the batch size nor the steps
+    format_version: int = files.FORMAT_VERSION  # a run keeps the one that it began with, and with it its split
 
     @property
     def steps(self) -> int:
@@ -46,7 +48,7 @@ class Plan:
 
     def to_json(self) -> StoredPlan:
         return {
-            "format_version": files.FORMAT_VERSION,
+            "format_version": self.format_version,
             "settings": flatten(self.settings),
             "data": {split: asdict(staged) for split, staged in self.data.items()},
             "groups": list(self.groups),
@@ -56,7 +58,8 @@ class Plan:
     @classmethod
     def from_json(cls, stored: StoredPlan) -> "Plan":
         data = {split: Staged(**staged) for split, staged in stored["data"].items()}
-        return cls(restore(stored["settings"]), data, tuple(stored["groups"]), stored.get("resizable", False))
+        groups, resizable = tuple(stored["groups"]), stored.get("resizable", False)
+        return cls(restore(stored["settings"]), data, groups, resizable, stored["format_version"])
 
     def resized(self, batch_size: int, steps: int) -> "Plan":
         return replace(self, settings=self.settings.with_values({"train.batch_size": batch_size, "train.steps": steps}))
@@ -84,13 +87,21 @@ class Plan:
         """Returns the training, validation and (if any) test rows of the files staged in `folder`."""
         rows = {split: Rows[Row](folder / f"{split}.arrow") for split in self.data}
         if "validation" not in rows:
-            parts = hold_out(len(rows["train"]), self.settings.data.holdout, self.settings.train.seed)
+            share = self.settings.data.holdout
+            if self.format_version == 1:
+                parts = hold_out_at_random(len(rows["train"]), share, self.settings.train.seed)
+            else:
+                parts = hold_out(rows["train"].column("key"), share)
             rows["train"], rows["validation"] = map(rows["train"].select, parts)
         return rows
 
 
 def make_plan(settings: Settings, folder: Path) -> Plan:
     """Reads and checks all data, and stages it in `folder`."""
+    return _with_length(_unsized_plan(settings, folder), folder)
+
+
+def _unsized_plan(settings: Settings, folder: Path) -> Plan:
     recipe, base = recipe_named(settings.recipe), open_source(settings.model.base, settings.model.revision)
     settings = recipe.locate_files(settings)
     spec = recipe.data_spec(settings, base)
@@ -99,7 +110,8 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
     settings = _with_pinned_base(settings, base).with_values({"train.schedule": spec.schedule})
     data, train = settings.data, settings.train
     names = {split: name for split in SPLITS if (name := getattr(data, split))}
-    staged = {s: stage(name, spec.read, spec.measure, folder / f"{s}.arrow") for s, name in names.items()}
+    subject = kind_named(recipe.kind).subject
+    staged = {s: stage(name, spec.read, spec.measure, folder / f"{s}.arrow", subject) for s, name in names.items()}
     plan = Plan(settings, staged, spec.groups, resizable=not (train.batch_size or train.steps))
     rows = plan.splits(folder)
     if not len(rows["train"]):
@@ -111,7 +123,7 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
             log.warning(f"{names[split]}: left out {found.too_long} rows that are too long (first at lines {lines}).")
     if "test" in rows and (both := np.isin(rows["test"].column("key"), rows["train"].column("key")).sum()):
         log.warning(f"{both} rows of {data.test} are also training rows, so the test figures flatter the model.")
-    return replace(plan, settings=_with_length(settings, rows["train"]))
+    return plan
 
 
 def _with_sample(settings: Settings, spec: DataSpec[RowT]) -> Settings:
@@ -133,20 +145,26 @@ def _with_pinned_base(settings: Settings, base: Source) -> Settings:
     return settings.with_values({"model.base": name, "model.revision": revision})
 
 
-def _with_length(settings: Settings, rows: Rows[Row]) -> Settings:
+def _with_length(plan: Plan, folder: Path) -> Plan:
     """Fills in the batch size, the epochs and the steps that the user has left open."""
+    settings, rows = plan.settings, plan.splits(folder)["train"]
     fitting = int(np.clip(round(STEP_TOKENS / rows.column("tokens").mean()), *STEP_ROWS))
     batch_size, epochs = min(settings.train.batch_size or fitting, len(rows)), settings.train.epochs or 2
     steps = settings.train.steps or math.ceil(epochs * len(rows) / batch_size)
-    return settings.with_values({"train.batch_size": batch_size, "train.epochs": epochs, "train.steps": steps})
+    return replace(plan, settings=settings.with_values({"train.epochs": epochs})).resized(batch_size, steps)
 
 
 def prepare_run(settings: Settings) -> RunFolder:
     """Makes the run's folder, or checks that the one already there is of this very run."""
     with tempfile.TemporaryDirectory() as scratch:
-        plan = make_plan(settings, Path(scratch))
-        name = f"{settings.name or settings.recipe}-{plan.fingerprint()}"
-        run = RunFolder(settings.out or str(home() / "runs" / name))
+        unsized = _unsized_plan(settings, Path(scratch))
+        # The split decides the steps, and so the folder's name. A run of an earlier format is found by its own.
+        for version in range(1, files.FORMAT_VERSION + 1):
+            plan = _with_length(replace(unsized, format_version=version), Path(scratch))
+            name = f"{settings.name or settings.recipe}-{plan.fingerprint()}"
+            run = RunFolder(settings.out or str(home() / "runs" / name))
+            if (stored := run.read_plan()) and stored["format_version"] == version:
+                break
         open_run(run, plan, Path(scratch))
     return run
 

@@ -45,6 +45,7 @@ class Encoder:
             logprobs=body.get("logprobs"),
             stream=body.get("stream", False),
             scores=body.get("return_scores", False),
+            ignore_eos=body.get("ignore_eos", False),
             messages=messages,
             continues_text="prompt" in body,
             reference=(prompt + self._renderer.tokens(known))[:positions] if known else (),

@@ -23,6 +23,7 @@ class Generation:
     replies: list[Reply]
     error: Exception | None = None
     cancelled: bool = False  # any thread may set it
+    cached_tokens: int | None = None  # of its prompt, as its first step found them
 
     @property
     def running(self) -> list[Reply]:
@@ -103,6 +104,8 @@ class Engine:
         done: Running = {}
         chunks: list[Path] = []
         for generation, replies in waiting.items():
+            if generation.cached_tokens is None:
+                generation.cached_tokens = self.memory.known(generation.request.prompt)
             paths = list(dict.fromkeys(reply.path for reply in replies))
             cut = [path[: self.memory.known(path) + max(1, tokens // len(paths))] for path in paths]
             if cut == paths:

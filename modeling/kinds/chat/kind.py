@@ -16,6 +16,7 @@ from modeling.families.table import loop_count
 from modeling.folder.source import Source
 from modeling.kinds.agreement import Agreement
 from modeling.kinds.chat.loading import REWARD, load_chat, stored_reward
+from modeling.kinds.chat.measures import MEASURES
 from modeling.kinds.chat.model import ChatModel
 from modeling.kinds.chat.request import ChatRequest, sample_request
 from modeling.kinds.chat.reward import RewardKind, check_reward
@@ -34,6 +35,10 @@ class ChatKind(LanguageKind[ChatModel, ChatRequest]):
     markers = ()
     fidelity = TokenAgreement
     fidelity_samples = 64
+    measures = MEASURES
+
+    def subject(self, body: Body) -> object:
+        return body["messages"]
 
     def request_about(self, text: str, index: int) -> Body:
         opening, _, rest = text.partition(". ")

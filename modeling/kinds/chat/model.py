@@ -18,6 +18,7 @@ from modeling.kinds.chat.pieces import Candidate, ChatPiece, Usage
 from modeling.kinds.chat.render import Renderer, Turn
 from modeling.kinds.chat.reply import Reply
 from modeling.kinds.chat.request import ChatRequest, Messages
+from modeling.kinds.request import TokenCounts
 from modeling.network.backbone import Backbone
 from modeling.network.loading import Network
 
@@ -91,7 +92,8 @@ class ChatModel(nn.Module):
         Each sample draws from a stream of its own, so its batch does not matter.
         """
         streams, core = np.random.default_rng(request.seed).spawn(request.samples), self.renderer.tokenizer
-        return Generation(request, [Reply(request, random, core.backend_tokenizer, self._ends) for random in streams])
+        ends = set() if request.ignore_eos else self._ends
+        return Generation(request, [Reply(request, random, core.backend_tokenizer, ends) for random in streams])
 
     def generate(self, batch: Sequence[ChatRequest]) -> list[Generation]:
         self.engine.generations += (generations := [self.generation(request) for request in batch])
@@ -122,7 +124,8 @@ class ChatModel(nn.Module):
             if request.scores:
                 candidates = [Candidate(reply.text, score) for score, reply in ranked]
         usage = Usage(prompt_tokens, reply_tokens, prompt_tokens + reply_tokens)
-        return ChatPiece([reply.delta(index) for index, reply in enumerate(replies)], usage, candidates)
+        counts = TokenCounts(prompt_tokens, reply_tokens, generation.cached_tokens or 0)
+        return ChatPiece([reply.delta(index) for index, reply in enumerate(replies)], usage, candidates, counts=counts)
 
     def _scores(self, generation: Generation) -> list[float]:
         if not self._reward:

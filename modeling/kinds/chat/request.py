@@ -33,6 +33,7 @@ class ChatBody(TypedDict, total=False):
     logprobs: int | None
     stream: bool
     return_scores: bool
+    ignore_eos: bool
     metadata: dict[str, str]  # a sample request has its known "reply" here
     temperature: float
     top_p: float
@@ -57,6 +58,7 @@ class ChatRequest:
     messages: Messages | None = None  # as the reward model will read them
     continues_text: bool = False  # the reply is no turn of its own, so a space at its start counts
     reference: Path = ()  # a known reply's path from the root, along which precisions are compared
+    ignore_eos: bool = False  # the reply goes on past the token that ends a turn
 
     @property
     def tokens(self) -> int:

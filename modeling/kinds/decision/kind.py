@@ -1,7 +1,8 @@
 """The `decision` kind, as the pipeline and the quantiser see it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from transformers import PreTrainedModel
 
@@ -11,7 +12,9 @@ from modeling.backends.base import Backend
 from modeling.backends.cpu.backend import CpuBackend
 from modeling.folder.source import Source
 from modeling.kinds.agreement import Agreement
+from modeling.kinds.base import Measure
 from modeling.kinds.decision.model import DecisionModel, Encoded
+from modeling.kinds.decision.request import Answer, DecisionReply
 from modeling.kinds.language import LanguageKind, without_blocks
 from modeling.network.backbone import Backbone
 from modeling.network.loading import Network, load_network
@@ -27,9 +30,23 @@ _GENERAL_QUESTIONS = (
 )
 
 
+def _accuracy(reply: DecisionReply, labels: Mapping[str, str]) -> float:
+    """Returns the share of the questions whose likeliest option is their label."""
+
+    def likeliest(answer: Answer) -> str:
+        chances = answer.get("probabilities") or {"true": answer["noul"], "false": 1 - answer["noul"]}
+        return max(chances, key=chances.__getitem__)
+
+    return sum(likeliest(reply.answers[name]) == label for name, label in labels.items()) / len(labels)
+
+
 class DecisionKind(LanguageKind[DecisionModel, Encoded]):
     markers = "decision.json", "decision_config.json", "readout.safetensors"
     fidelity = Agreement
+    measures: ClassVar = {"accuracy": Measure(of_reply=_accuracy)}
+
+    def subject(self, body: Body) -> object:
+        return body["state"]  # a table's question changes whenever the table gains a label
 
     def request_about(self, text: str, index: int) -> Body:
         return {"state": text, "questions": {"q": _GENERAL_QUESTIONS[index % len(_GENERAL_QUESTIONS)]}}

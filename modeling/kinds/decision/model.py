@@ -13,7 +13,7 @@ from conf.schema import EngineSettings
 from modeling.folder.source import Source
 from modeling.kinds.decision import joint, readout
 from modeling.kinds.decision.request import MAX_REQUEST_TOKENS, DecisionReply, Request, parse_request
-from modeling.kinds.request import TooLongError
+from modeling.kinds.request import TokenCounts, TooLongError
 from modeling.network.loading import Network, load_config, load_tokenizer
 from modeling.tree.packing import tree_size
 
@@ -83,8 +83,11 @@ class DecisionModel(nn.Module):
         return [row[:count] for row, count in zip(self(batch).cpu().double().softmax(-1), counts, strict=True)]
 
     def run(self, batch: Sequence[Encoded]) -> list[DecisionReply]:
+        cache = self.backbone.cache
+        hits = [len(cache.find(encoded.prompts[0].paths[0])) if cache else 0 for encoded in batch]
         rows, replies = iter(self.outputs(batch)), []
-        for encoded in batch:
+        for encoded, cached in zip(batch, hits, strict=True):
             answers = {name: q.answer(next(rows).tolist()) for name, q in encoded.request.questions.items()}
-            replies.append(DecisionReply(answers, {"input_tokens": encoded.tokens, "output_tokens": 0}))
+            usage, counts = {"input_tokens": encoded.tokens, "output_tokens": 0}, TokenCounts(encoded.tokens, 0, cached)
+            replies.append(DecisionReply(answers, usage, counts=counts))
         return replies

@@ -48,7 +48,7 @@ class InferenceRequest(BaseModel):
         """Returns what of the request reaches a replica. Raises RequestError."""
 
     async def respond(self, exchange: Exchange, headers: dict[str, str]) -> Response:
-        return Json(exchange.envelope | vars(await exchange.answer.whole()), headers=headers)
+        return Json(exchange.envelope | (await exchange.answer.whole()).to_json(), headers=headers)
 
     def too_long(self, error: TooLongError) -> ApiError:
         return ApiError(413, "request_too_large", f"{error}.")

@@ -65,6 +65,7 @@ class TextRequest(InferenceRequest):
     n: int | None = Field(None, ge=1, le=MAX_SAMPLES)
     best_of: int | None = Field(None, ge=1, le=MAX_SAMPLES, description="Samples, of which the `n` best are returned.")
     return_scores: bool = Field(False, description="Adds every sample and its score, as `x_candidates`.")
+    ignore_eos: bool = Field(False, description="Goes on to `max_tokens` past the end of a turn, for load tests.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     metadata: dict[str, str] | None = Field(None, description="Ignored.")

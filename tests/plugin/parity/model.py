@@ -1,7 +1,10 @@
 import json
+import os
 import shutil
 import time
 from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
 
 import torch
 from safetensors.torch import save_file
@@ -9,12 +12,14 @@ from torch import nn
 
 from conf.schema import EngineSettings
 from modeling.kinds.agreement import Agreement
-from modeling.kinds.base import Kind
+from modeling.kinds.base import Kind, Measure
+from modeling.kinds.request import TokenCounts
 from modeling.network.loading import place
 from parity.protocol import ParityReply
 from quant import checkpoint
 
 SECONDS_FOR_A_REQUEST = 0.05  # so that a test knows the most that a replica can answer
+SLOW = Path(os.environ.get("SEATRIAL_HOME", "."), f"slow-{os.getpid()}")  # a test makes this file to slow a replica
 
 
 class Net(nn.Module):
@@ -51,20 +56,22 @@ class ParityModel(nn.Module):
 
     @staticmethod
     def encode(body):
-        return Encoded(body["number"])
+        return Encoded(body["number"], body.get("work", 1))
 
     @torch.no_grad()
     def outputs(self, batch):
         return list(self.hf_model(batch).softmax(-1))
 
     def run(self, batch):
-        time.sleep(SECONDS_FOR_A_REQUEST * len(batch))
-        return [ParityReply(bool(chances.argmax())) for chances in self.outputs(batch)]
+        time.sleep(SECONDS_FOR_A_REQUEST * (16 if SLOW.exists() else 1) * sum(request.tokens for request in batch))
+        answers = zip(batch, self.outputs(batch), strict=True)
+        return [ParityReply(bool(chances.argmax()), counts=TokenCounts(request.tokens)) for request, chances in answers]
 
 
 class ParityKind(Kind):
     markers = ()
     fidelity = Agreement
+    measures: ClassVar = {"accuracy": Measure(of_reply=lambda reply, is_odd: float(reply.odd == is_odd))}
 
     def request_about(self, text, index):
         return {"number": index % 256}

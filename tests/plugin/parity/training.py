@@ -4,6 +4,7 @@ import torch
 
 from modeling.kinds.lookup import load_model
 from parity.model import ParityKind, ParityModel, write
+from train import distributed
 from train.data.records import read_records
 from train.data.staging import by_input
 from train.evaluation.base import Evaluator, test_rows
@@ -43,6 +44,8 @@ class ParityRecipe(Recipe):
         return len(rows)
 
     def forward(self, rows):
+        if distributed.rank() == 1:  # for the test of a worker that fails alone
+            raise MemoryError
         batch = [self.model.encode(row["input"]) for row in rows]
         labels = torch.tensor([request.number % 2 for request in batch])
         return {"loss": torch.nn.functional.cross_entropy(self.model.hf_model(batch), labels, reduction="sum")}
@@ -57,6 +60,10 @@ class ParityRecipe(Recipe):
     @staticmethod
     def score(model, rows, settings):
         return ParityRecipe.metrics(are_right(model, rows.read(range(len(rows)))))
+
+    @staticmethod
+    def gate_row(row, settings):
+        return {"input": row["input"], "measure": "accuracy", "label": row["input"]["number"] % 2 == 1}
 
     def save(self, to):
         write(self.model.hf_model, {}, to)

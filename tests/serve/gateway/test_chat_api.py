@@ -17,6 +17,7 @@ from modeling.export.writer import Export
 from modeling.folder.source import open_source, stored_source
 from modeling.kinds.lookup import kind_named
 from modeling.kinds.samples import read_samples
+from serve.control.checks import Checks
 from serve.policy.verdicts import Outcome, judge
 from tests.support import servers, tiny
 from tests.support.gateway import Gateway
@@ -111,7 +112,7 @@ def test_what_is_not_supported_is_refused_by_name(chat, stream):
     with pytest.raises(openai.NotFoundError):
         chat.ask(stream=stream, model="nobody")
     assert chat.ask(tools=[], response_format={"type": "text"}, stop=None).choices
-    assert chat.dispatcher.in_flight[chat.id] == 0
+    assert chat.dispatcher.monitor.in_flight(chat.id).total() == 0
 
 
 def test_a_hang_up_ends_the_generation_and_a_failure_ends_the_stream(chat):
@@ -120,7 +121,9 @@ def test_a_hang_up_ends_the_generation_and_a_failure_ends_the_stream(chat):
     with chat.ask(stream=True, max_tokens=900) as stream:
         next(stream)
         [generation] = chat.model.engine.generations
-    servers.eventually(lambda: not chat.model.engine.generations and not chat.dispatcher.in_flight[chat.id])
+    servers.eventually(
+        lambda: not chat.model.engine.generations and not chat.dispatcher.monitor.in_flight(chat.id).total()
+    )
     assert generation.replies[0].length < 900
 
     with chat.ask(stream=True, max_tokens=900) as stream, pytest.raises(openai.APIError, match="cut off"):
@@ -169,3 +172,29 @@ def test_best_of_n_returns_what_the_stored_reward_model_likes_best(chatty, tmp_p
     expected = (logits[:, 1] - logits[:, 0]).tolist()
     assert [c.score for c in candidates] == pytest.approx(sorted(expected, reverse=True), abs=1e-4)
     assert ([choice.text for choice in reply.choices], len(candidates)) == ([candidates[0].text], 6)
+
+
+def test_metrics_count_each_refusal_as_its_client_got_it_and_count_tokens_and_cache_hits(chat):
+    for mistake in ({"temperature": 9}, {"max_tokens": 10**6}, {"n": 2, "extra_body": {"best_of": 1}}) * 3:
+        with pytest.raises(openai.BadRequestError):
+            chat.ask(**mistake)
+    assert (
+        chat.metric("seatrial_requests_total", status="400", traffic="live")
+        == chat.metric("seatrial_requests_total")
+        == 9
+    )
+    _, usage = (chat.ask().usage for _ in range(2))
+    assert chat.metric("seatrial_tokens_total", direction="output") == 2 * usage.completion_tokens
+    assert chat.metric("seatrial_cached_tokens_total") == usage.prompt_tokens
+
+
+def test_a_check_sends_the_users_requests_at_the_size_of_their_traffic(chat, tmp_path):
+    inputs = tiny.write_rows(tmp_path / "inputs.jsonl", [{"messages": [{"role": "user", "content": "My own parcel."}]}])
+    sizes = f"stress.inputs={inputs}", "stress.prompt_tokens=200", "stress.reply_tokens=40"
+    settings = load(None, [*sizes, "stress.requests=3", "stress.max_requests=3", "stress.warmup=0", "stress.rate=20"])
+    check = Checks(chat.fleet.stores, chat.url).run(chat.registry.get(chat.id), settings, "by hand")
+    sent, replied = (
+        chat.metric("seatrial_tokens_total", traffic="check", direction=side) for side in ("input", "output")
+    )
+    template = len(chat.model.renderer.prompt([{"role": "user", "content": "99999 "}], 100))
+    assert (check.report.failures, replied, 200 < sent / 3 <= 202 + template) == (0, 3 * 40, True)

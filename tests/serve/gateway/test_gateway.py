@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import sqlalchemy
 import typesafe_sdk
 import zstandard
-from prometheus_client.parser import text_string_to_metric_families
 
 from conf.errors import InputError
 from conf.schema import ServeSettings
@@ -100,33 +100,81 @@ def test_another_submission_of_the_name_answers_for_one_that_breaks(gateway, fau
 def test_a_full_queue_answers_429_and_then_recovers(gateway):
     id, release = gateway.add("tickets", "serve.queue=2"), threading.Event()
     gateway.before_answer = lambda _: asyncio.to_thread(release.wait, 60)
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(3) as pool:
         held = [pool.submit(ask, gateway) for _ in range(2)]
-        servers.eventually(lambda: gateway.dispatcher.in_flight[id] == 2)
+        servers.eventually(lambda: gateway.dispatcher.monitor.in_flight(id)[False] == 2)
         refused = ask(gateway)
+        check = pool.submit(ask, gateway, headers={"x-seatrial-check": gateway.registry.secret()})
+        servers.eventually(lambda: gateway.dispatcher.monitor.in_flight(id)[True])
+        assert gateway.metric("seatrial_queue_depth") == 2
         release.set()
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
     assert [reply.result().status_code for reply in held] + [ask(gateway).status_code] == [200] * 3
-    families = {family.name: family for family in text_string_to_metric_families(gateway.http.get("/metrics").text)}
-    counts = {s.labels["status"]: s.value for s in families["seatrial_requests"].samples if s.name.endswith("total")}
-    assert counts == {"200": 3, "429": 1}
+    counts = [gateway.metric("seatrial_requests_total", status=status, traffic="live") for status in ("200", "429")]
+    assert (counts, check.result().status_code, gateway.metric("seatrial_requests_total", traffic="check")) == (
+        [3, 1],
+        200,
+        1,
+    )
 
 
 def test_another_submission_of_the_name_answers_for_one_whose_queue_is_full(gateway):
     free, full = gateway.add(), gateway.add("tickets", "serve.queue=1")
-    gateway.dispatcher.in_flight[full] = 1
+    assert ask(gateway, full).status_code == 200
+    gateway.dispatcher.monitor.in_flight(full)[False] = 1
     assert {ask(gateway).json()["x_submission"] for _ in range(12)} == {free}
+    assert gateway.metric("seatrial_requests_total", status="429") == 0  # no client got one
 
 
-def test_a_request_that_waits_for_a_deactivated_submission_goes_to_another(gateway):
-    stuck = gateway.add()
+def test_a_request_that_a_frozen_replica_holds_goes_to_another_or_gets_a_503(gateway, monkeypatch):
+    monkeypatch.setattr("serve.gateway.monitor.PROBE_S", 0.05)
+    gateway.frozen.add(stuck := gateway.add())
     gateway.before_answer = lambda id: asyncio.sleep(3600 * (id == stuck))
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(ask, gateway)
-        servers.eventually(lambda: gateway.dispatcher.in_flight[stuck])
-        other = gateway.add()
-        gateway.http.post(f"/v1/submissions/{stuck}/deactivate")
-    assert waiting.result().json()["x_submission"] == other
+    refusal, other = ask(gateway), gateway.add()
+    assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
+    assert {ask(gateway).json()["x_submission"] for _ in range(8)} == {other}
+    assert [gateway.metric("seatrial_live", submission=id) for id in (stuck, other)] == [0, 1]
+
+
+def test_metrics_have_tokens_and_the_status_of_an_inactive_submission(gateway):
+    id = gateway.add()
+    tokens = sum(ask(gateway).json()["usage"]["input_tokens"] for _ in range(2))
+    gateway.http.post(f"/v1/submissions/{id}/deactivate")
+    assert [gateway.metric("seatrial_status", status=status) for status in ("deployed", "inactive")] == [0, 1]
+    assert gateway.metric("seatrial_tokens_total", direction="input") == tokens
+    gateway.http.post(f"/v1/submissions/{id}/teardown")
+    assert id not in gateway.http.get("/metrics").text
+
+
+def test_a_submission_whose_artifacts_are_gone_shows_its_status_and_the_cause(gateway, home):
+    id = gateway.add()
+    for moved, cause in (
+        (home / "artifacts" / id, "seatrial.json is missing"),
+        (home / "artifacts", "storage is away"),
+    ):
+        moved.rename(moved.with_name("elsewhere"))
+        found = gateway.http.get(f"/v1/submissions/{id}").json()
+        assert (found["status"], found["example"], cause in found["artifact_error"]) == ("deployed", None, True)
+
+
+def test_while_the_database_is_away_requests_are_answered_and_the_rest_get_a_503(gateway, monkeypatch):
+    def away(*_, **__):
+        raise sqlalchemy.exc.OperationalError("", None, OSError("Away."))
+
+    gateway.add()
+    monkeypatch.setattr(gateway.registry.engine, "connect", away)
+    others = ask(gateway, "other"), gateway.http.get("/v1/submissions"), gateway.http.get("/metrics")
+    assert [reply.status_code for reply in (ask(gateway), *others)] == [200, 503, 503, 200]
+
+
+def test_rollouts_have_their_routes(gateway):
+    old, new = gateway.add(), gateway.add("tickets", "rollout.replace=true")
+    gateway.registry.update(new, ramp=0.25)
+    replies = [gateway.http.post(f"/v1/submissions/{new}/{action}").json() for action in ("pause", "resume", "promote")]
+    assert [(reply["is_paused"], reply["share"]) for reply in replies] == [(True, 0.25), (False, 0.25), (False, 1)]
+    first, second, unknown = (gateway.http.post(f"/v1/models/{name}/rollback") for name in ("tickets", "tickets", "x"))
+    assert (first.json()["id"], ask(gateway).json()["x_submission"]) == (old, old)
+    assert (second.status_code, unknown.status_code) == (409, 404)
 
 
 def test_votes_reach_the_leaderboard_and_forged_ones_do_not(gateway):
@@ -155,6 +203,14 @@ def test_failed_checks_in_a_row_deactivate_all_but_the_last_submission(gateway):
     assert [hand_in(gateway, last, ms) for ms in (9000, 9000, 10)] == [("deployed", flag) for flag in (0, 1, 0)]
 
 
+def test_a_handed_in_test_that_overfilled_the_queue_is_no_strike(gateway):
+    id, _ = gateway.add(), gateway.add()
+    samples = [{"latency_ms": 9000}] * 60 + [{"latency_ms": 1, "error": "HTTP 429"}] * 60
+    for _ in range(2):
+        found = gateway.http.post(f"/v1/submissions/{id}/checks", json={"samples": samples}).json()
+    assert (found["status"], found["strikes"], "overloaded" in found["flag"]) == ("deployed", 0, True)
+
+
 def test_a_dry_run_only_flags(trained):
     with Gateway(trained / "model", "watch.dry_run=true", "watch.failures=1").serving() as gateway:
         first, _ = gateway.add(), gateway.add()
@@ -180,6 +236,8 @@ def test_actions_can_be_repeated_and_teardown_keeps_the_history(gateway):
         ({"model": "{home}/runs/../registry.db"}, 400),
         ({"settings": {"serve.allowed_folders": ["/"]}}, 400),
         ({"settings": {"data.train": "/somewhere/else"}}, 400),
+        ({"settings": {"quality.data": "/somewhere/else"}}, 400),
+        ({"settings": {"stress.inputs": "/somewhere/else"}}, 400),
         ({"name": "../x"}, 400),
         ({"precision": "fp8"}, 422),
     ],

@@ -2,22 +2,17 @@
 
 from dataclasses import replace
 
-from conf.load import load
 from conf.schema import WatchSettings
-from load_tests.report import Sample
-from registry.store import stored_form
-from registry.submission import Status, Submission
+from registry.submission import Status
 from serve.policy import duties
-from serve.policy.duties import Deactivate, FinishPipeline, SetWeight, StartReplicas, StopReplicas, StressCheck
+from serve.policy.decisions import FinishPipeline, Flag, TearDown
+from tests.support.submissions import checked, submission
 
 WATCH = WatchSettings(period_s=100, retention_s=50)
 
 
-def submission(id, *overrides, **changes):
-    fields = {"name": "m", "precision": "bf16", "kind": "decision", "status": Status.DEPLOYED, "reason": ""}
-    fields |= {"flag": None, "model": "", "confined": False, "artifact_hash": "", "figures": {}, "ramp": 1.0}
-    fields |= {"strikes": 0, "attempts": 1, "created_at": 0, "changed_at": 0, "checked_at": 0}
-    return Submission(id, stored_settings=stored_form(load(None, overrides)), **fields | changes)
+def next_checked(submissions, now, rest_until=0, watch=WATCH):
+    return [decision.submission for decision in duties.next_check(submissions, watch, rest_until, now)]
 
 
 def test_a_command_gets_a_moment_to_take_up_its_own_pipeline():
@@ -28,31 +23,24 @@ def test_a_command_gets_a_moment_to_take_up_its_own_pipeline():
 
 def test_checks_wait_for_their_period_and_their_rest_and_a_suspect_goes_first():
     old, recent, suspect = submission("a"), submission("b", checked_at=50), submission("c", checked_at=10, strikes=1)
-    assert duties.due_for_check([old, recent], WATCH, rest_until=0, now=120) == [old]
-    assert duties.due_for_check([old, recent], WATCH, rest_until=121, now=120) == []
-    assert duties.due_for_check([old, suspect], WATCH, rest_until=121, now=120) == [suspect]
-    assert duties.due_for_check([replace(suspect, flag="spared")], WATCH, rest_until=121, now=120) == []
-    assert duties.due_for_check([suspect], WatchSettings(period_s=None), rest_until=0, now=1e9) == []
-    assert duties.next_check([recent, suspect, old], {"b": "RUNNING", "c": "RUNNING"}) == [StressCheck(suspect)]
+    assert next_checked([recent, old], 120) == [old]
+    assert next_checked([old, recent], 120, rest_until=121) == []
+    assert next_checked([old, suspect], 120, rest_until=121) == [suspect]
+    assert next_checked([replace(suspect, flags={"checks": "Spared."})], 120, rest_until=121) == []
+    assert next_checked([suspect], 1e9, watch=WatchSettings(period_s=None)) == []
     assert duties.end_of_rest(100, 110, WatchSettings(duty=0.2)) == 150
 
 
-def test_a_replacement_doubles_its_weight_and_then_retires_the_incumbent_of_its_precision():
-    old, fp4 = submission("old"), submission("fp4", precision="fp4")
-    new = submission("new", "rollout.steps=2", "rollout.step_s=10", "rollout.replace=true", changed_at=100, ramp=0.25)
-    assert [duties.advance_rollout(new, [old, fp4, new], [], [], now) for now in (109, 110, 120)] == [
-        [],
-        [SetWeight(new, 0.5)],
-        [Deactivate(old, "Replaced by new."), SetWeight(new, 1)],
-    ]
-    assert duties.advance_rollout(new, [new], [], [], now=101) == [SetWeight(new, 1)]
+def test_a_second_strike_needs_a_window_apart_from_the_first():
+    suspect, often = submission("a", strikes=1, figures=checked("fail", 0, 15)), WatchSettings(period_s=1)
+    assert [next_checked([suspect], now, watch=often) for now in (16, 29, 30)] == [[], [], [suspect]]
 
 
-def test_slow_live_traffic_rolls_back_unless_the_replies_are_generated():
-    new, slow = submission("new", changed_at=100, ramp=1 / 16), [Sample("new", 100, 9000.0)] * 20
-    [decision] = duties.advance_rollout(new, [submission("old"), new], slow, [], now=101)
-    assert (type(decision), "Rolled back: the live p95" in decision.reason) == (duties.DeactivateUnlessSpared, True)
-    assert duties.advance_rollout(replace(new, kind="chat"), [submission("old"), new], slow, [], now=101) == []
+def test_a_canary_without_traffic_is_checked_after_each_step_whatever_the_schedule():
+    canary, never = submission("a", "rollout.step_s=60", ramp=0.25), WatchSettings(period_s=None)
+    assert [next_checked([canary], now, 1e9, never) for now in (59, 63)] == [[], [canary]]
+    assert next_checked([replace(canary, is_paused=True)], 63, 0, never) == []
+    assert next_checked([replace(canary, figures=checked("pass", 10, 25))], 63, 0, never) == []
 
 
 def test_votes_only_remove_one_of_two_deployed_submissions():
@@ -66,20 +54,8 @@ def test_an_inactive_submission_expires_and_a_dry_run_only_flags_it():
     def decided(watch, now):
         return [type(decision) for decision in duties.expire([submission("a", status=Status.INACTIVE)], watch, now)]
 
-    assert (decided(WATCH, 50), decided(WATCH, 51)) == ([], [duties.TearDown])
+    assert (decided(WATCH, 50), decided(WATCH, 51)) == ([], [TearDown])
     assert (decided(replace(WATCH, dry_run=True), 51), decided(replace(WATCH, retention_s=None), 1e9)) == (
-        [duties.Flag],
+        [Flag],
         [],
     )
-
-
-def test_serve_is_made_to_match_the_registry():
-    live, statuses = submission("missing"), {"fine": "RUNNING", "unwanted": "RUNNING", "broken": "DEPLOY_FAILED"}
-    deployed = [live, submission("fine"), submission("broken")]
-    assert duties.mismatched_applications(deployed, statuses) == {"missing", "unwanted", "broken"}
-    assert duties.reconcile("a", [live], None, "") == [StartReplicas(live)]
-    assert duties.reconcile("a", [replace(live, status=Status.INACTIVE)], "RUNNING", "") == [StopReplicas("a")]
-    assert duties.reconcile("a", [live], "DEPLOYING", "") == []
-    assert duties.reconcile("a", [live], "DEPLOY_FAILED", "Why.") == [
-        Deactivate(live, "Its replicas did not start again. Why.")
-    ]

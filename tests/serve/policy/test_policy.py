@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from conf.schema import SloSettings, StressSettings, WatchSettings
 from load_tests.report import Sample, summarise
 from serve.policy import ratings
-from serve.policy.verdicts import Outcome, judge, live_breach, spared_by, strikes_after
+from serve.policy.verdicts import Outcome, judge, live_failures, live_slowness, spared_by, strikes_after
 
 SLO = SloSettings(p95_ms=100)
 
@@ -85,10 +85,25 @@ def test_a_model_at_twice_its_limit_is_deactivated_within_three_checks():
 
 
 def test_live_traffic_rolls_back_only_beyond_doubt():
-    assert live_breach(samples([50] * 90 + [300] * 10), SLO, []) is None
-    assert "live p95" in live_breach(samples([300] * 20), SLO, [])
-    assert "live failures" in live_breach(samples([50] * 20, failures=8), SLO, [])
-    assert live_breach(samples([300] * 19), SLO, []) is None
+    none, broken = summarise([]), summarise(samples([50] * 20, failures=8))
+    assert live_slowness(samples([50] * 90 + [300] * 10), SLO, none) is None
+    assert "live p95" in live_slowness(samples([300] * 20), SLO, none)
+    assert live_slowness(samples([300] * 19), SLO, none) is None
+    assert "live failures" in live_failures(broken, SLO, none)
+    assert live_failures(broken, SLO, incumbent=broken) is None  # requests that break any model
+
+
+def test_a_report_gives_the_rate_that_was_held():
+    def held(latency_ms, error=lambda _: None, pause_s=0):
+        sent = [
+            Sample("m", index / 10 + pause_s * (index >= 50), latency_ms(index), error(index)) for index in range(100)
+        ]
+        return summarise(sent).held_rate
+
+    assert [held(lambda _: 900), held(lambda _: 900, pause_s=5)] == pytest.approx([10, 10])
+    assert held(lambda index: 200 + 100 * index) == pytest.approx(5, rel=0.01)  # each takes 0.2 s, one at a time
+    assert held(lambda _: 50, error=lambda index: "HTTP 429" if index % 4 else None) == pytest.approx(2.5)
+    assert summarise(samples([50] * 9)).held_rate is None
 
 
 def test_the_last_submission_and_a_dry_run_are_spared():

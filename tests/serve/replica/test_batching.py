@@ -1,12 +1,15 @@
 import asyncio
+import contextlib
+import hashlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from serve.replica.batching import Batcher, Waiting, pick
-from serve.replica.runner import ModelRunner
+from serve.replica.runner import ComputeThread, ModelRunner
 
 
 def picked(*requests, budget=512):
@@ -73,3 +76,21 @@ def test_health_covers_the_batch_loop():
             host.check_health()
 
     asyncio.run(scenario())
+
+
+def test_work_that_hangs_is_told_from_work_that_is_long(monkeypatch):
+    monkeypatch.setattr("serve.replica.runner.STALL_S", 0.3)
+    compute, done = ComputeThread(None), threading.Event()
+    compute.backend = SimpleNamespace(working=contextlib.nullcontext)
+
+    def spin():
+        while not done.is_set():
+            hashlib.sha256(bytes(1 << 20))
+
+    for work, hangs in ((spin, False), (done.wait, True)):
+        done.clear()
+        running = compute.submit(work)
+        looks = [time.sleep(0.1) or compute.is_stalled() for _ in range(22)]
+        done.set()
+        running.result()
+        assert (looks[-1], compute.is_stalled()) == (hangs, False)

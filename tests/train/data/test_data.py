@@ -3,6 +3,7 @@ import http.server
 import json
 import threading
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,7 +16,7 @@ from conf.schema import DataSettings
 from modeling.kinds.samples import SAMPLES
 from tests.support import tiny
 from train.data.decisions import DecisionReader
-from train.data.order import batch_at, share_out
+from train.data.order import batch_at, hold_out, share_out
 from train.data.records import fetched
 from train.run.plan import make_plan
 
@@ -164,6 +165,32 @@ def test_rows_that_are_too_long_or_also_in_the_test_file_are_reported(base, tmp_
     assert "9 rows of" in caplog.text
     with pytest.raises(InputError, match="all 1 are longer"):
         plan_for(base, tmp_path, f"data.train={tiny.write_rows(data, [long])}")
+
+
+def test_a_table_that_grew_by_rows_and_labels_trains_on_no_row_that_was_held_out(base, tmp_path):
+    def texts(rows, labels, seed):
+        table = "text,label\n" + "".join(f"ticket {row},class {row % labels}\n" for row in reversed(range(rows)))
+        plan = plan_for(base, tmp_path, f"data.train={saved(tmp_path, table)}", f"train.seed={seed}")
+        return [
+            {row["input"]["state"] for row in part.read(range(len(part)))} for part in plan.splits(tmp_path).values()
+        ]
+
+    (trained, held), (trained_later, held_later) = texts(100, 2, seed=0), texts(200, 3, seed=1)
+    assert (trained < trained_later, held < held_later, held_later.isdisjoint(trained_later)) == (True, True, True)
+
+
+def test_past_the_most_validation_rows_a_held_out_row_is_still_not_trained_on():
+    keys = np.random.default_rng(0).integers(2**64, size=30_000, dtype=np.uint64)
+    (_, held), (trained, held_later) = hold_out(keys[:8000], 0.1), hold_out(keys, 0.1)
+    assert (len(held), len(held_later), len(trained)) == (
+        pytest.approx(800, abs=80),
+        1000,
+        pytest.approx(27_000, abs=200),
+    )
+    assert not np.isin(held, trained).any()
+    assert [[*map(len, hold_out(np.array(few, np.uint64), 0.1))] for few in ([1, 2], [2**63, 2**63 + 1], [7, 7])] == [
+        [1, 1]
+    ] * 3
 
 
 def test_the_sample_test_rows_share_no_sentence_with_its_training_rows():

@@ -14,10 +14,10 @@ from conf.schema import QuantSettings, RlSettings
 from modeling.export.reload import check_reload
 from modeling.export.writer import Export
 from modeling.folder.source import open_source
+from modeling.kinds.chat.measures import last_number
 from modeling.kinds.chat.render import Turn
 from modeling.kinds.samples import read_samples
 from tests.support import tiny
-from train.recipes.rl import rewards
 from train.recipes.rl.objective import advantages, loop_weights, objective
 from train.run.audit import audit
 
@@ -200,5 +200,5 @@ def test_a_reward_model_rates_a_group(start_loop, tmp_path, task):
 
 def test_a_numeric_match_reads_the_last_number():
     texts = {"3 + 4 = 7.": "7", "It is 1,234.50!": "1234.5", "10-3": "3", "x = -2": "-2", "so .5": "0.5", "1,2": "2"}
-    assert {text: rewards.last_number(text) for text in texts} == {t: rewards.last_number(n) for t, n in texts.items()}
-    assert (rewards.last_number("-2"), rewards.last_number("none")) == (-2, None)
+    assert {text: last_number(text) for text in texts} == {t: last_number(n) for t, n in texts.items()}
+    assert (last_number("-2"), last_number("none")) == (-2, None)

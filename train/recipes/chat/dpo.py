@@ -7,6 +7,7 @@ from torch import Tensor
 
 from conf.schema import Settings
 from modeling.backends.base import Backend
+from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
 from modeling.kinds.chat.render import Renderer, Turn
 from modeling.kinds.samples import shipped
@@ -59,3 +60,8 @@ class DpoRecipe(ChatRecipe[PairRow]):
     @torch.no_grad()
     def predict(self, rows: Sequence[PairRow]) -> list[dict[str, float]]:
         return [{name: total.item() for name, total in self(rows).items()} | {"count": len(rows)}]
+
+    @staticmethod
+    def gate_row(row: PairRow, settings: Settings) -> Labelled:
+        sides = [row["chosen"], row["rejected"]]
+        return {"input": {"messages": row["prompt"]}, "measure": "preference accuracy", "label": sides}

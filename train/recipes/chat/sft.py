@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from conf.schema import Settings
+from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
 from modeling.kinds.chat.model import ChatModel
 from modeling.kinds.chat.render import Renderer, Turn
@@ -51,3 +52,7 @@ class SftRecipe(ChatRecipe[ConversationRow]):
     @staticmethod
     def score(model: ChatModel, rows: Rows[ConversationRow], settings: Settings) -> dict[str, float]:
         return ChatRecipe.metrics([_sums(model, batch) for batch in rows.batches(SCORED_ROWS)])
+
+    @staticmethod
+    def gate_row(row: ConversationRow, settings: Settings) -> Labelled:
+        return {"input": {"messages": row["messages"][:-1]}, "measure": "likelihood", "label": row["messages"][-1:]}

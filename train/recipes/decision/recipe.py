@@ -10,6 +10,7 @@ from torch import Tensor
 
 from conf.schema import Settings
 from modeling.backends.base import Backend
+from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
 from modeling.kinds.decision.model import DecisionModel, Encoder
 from modeling.kinds.lookup import uncached
@@ -77,6 +78,11 @@ class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
     @staticmethod
     def score(model: DecisionModel, rows: Rows[DecisionRow], settings: Settings) -> dict[str, float]:
         return quality.metrics(quality.predict_all(model, rows))
+
+    @staticmethod
+    def gate_row(row: DecisionRow, settings: Settings) -> Labelled:
+        labels = {name: options[target.argmax()] for name, options, target in quality.targets(row)}
+        return {"input": row["input"], "measure": "accuracy", "label": labels}
 
     def calibrate(self, predictions: list[quality.Prediction]) -> tuple[dict[str, float], list[quality.Prediction]]:
         temperature = quality.fit_temperature(predictions)

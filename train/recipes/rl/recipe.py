@@ -13,7 +13,9 @@ from conf.schema import RlSettings, Settings
 from modeling.backends.base import Backend
 from modeling.backends.sampling import Sampling
 from modeling.families.table import caches_trees
+from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
+from modeling.kinds.chat.measures import MATCHES, last_number
 from modeling.kinds.chat.model import ChatModel, reply_tokens
 from modeling.kinds.chat.render import Renderer, Turn
 from modeling.kinds.chat.request import ChatRequest
@@ -68,11 +70,11 @@ class RlRecipe(ChatRecipe[RlRow]):
         rewards.check(settings)
 
         def measure(row: RlRow) -> int:
-            if settings.rl.reward == "numeric" and rewards.last_number(row["fields"]["answer"]) is None:
+            if settings.rl.reward == "numeric" and last_number(row["fields"]["answer"]) is None:
                 raise InputError("its `answer` holds no number: mend it, or set rl.reward=exact")
             return _request(renderer, row, settings.rl).tokens + settings.rl.group * settings.rl.max_tokens
 
-        read = partial(read_tasks, needs_answer=settings.rl.reward in rewards.MATCHES)
+        read = partial(read_tasks, needs_answer=settings.rl.reward in MATCHES)
         schedule = schedule if caches_trees(load_config(base).get_text_config()) else "plain"
         return DataSpec(cast(Reader[RlRow], read), measure, schedule, group_names(settings), lambda: shipped("tasks"))
 
@@ -142,6 +144,14 @@ class RlRecipe(ChatRecipe[RlRow]):
 
     def predict(self, rows: Sequence[RlRow]) -> list[dict[str, float]]:
         return [_greedy(self.model, self._reward, rows, self.settings.rl)]
+
+    @staticmethod
+    def gate_row(row: RlRow, settings: Settings) -> Labelled | None:
+        """Returns None under a reward function or model, which the service does not have."""
+        if settings.rl.reward not in MATCHES:
+            return None
+        greedy = {"messages": row["input"]["messages"], "max_tokens": settings.rl.max_tokens, "temperature": 0}
+        return {"input": greedy, "measure": f"{settings.rl.reward} reward", "label": str(row["fields"]["answer"])}
 
     @staticmethod
     def score(model: ChatModel, rows: Rows[RlRow], settings: Settings) -> dict[str, float]:

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +16,14 @@ from conf.errors import InputError
 from conf.schema import Settings
 from modeling.backends.base import Backend
 from modeling.folder.source import locate, open_source
+from modeling.kinds.chat.measures import MATCHES
 from modeling.kinds.chat.reward import check_reward, load_reward
 from train.data.chats import TaskRow
 from train.distributed import PausedError
 
 Rewards = Callable[[TaskRow, Sequence[str]], list[float]]  # of a row's replies
 
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
 FUNCTION = re.compile(r"(?P<where>.+):(?P<name>[^\W\d]\w*)")
-
-
-def last_number(text: object) -> Decimal | None:
-    numbers = NUMBER.findall(str(text))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
-
-
-MATCHES: dict[str, Callable[[object], object]] = {"exact": lambda text: str(text).strip(), "numeric": last_number}
 
 
 def located(name: str) -> str:
