@@ -61,14 +61,14 @@ class Artifacts:
     def read_if_there(self, id: str, name: str) -> bytes | None:
         with reaching_storage(), contextlib.suppress(FileNotFoundError):
             return (self._root / id / "model" / name).read_bytes()
-        self._check_root()
+        self.check_root()
         return None
 
     def fetch(self, id: str, manifest_hash: str) -> Path:
         """Returns the folder on this node, with every file's hash checked."""
         folder = self._local(id)
         if self.is_local:
-            self._check_root()
+            self.check_root()
             with reaching_storage():
                 _verify(folder, manifest_hash)
             return folder
@@ -100,7 +100,7 @@ class Artifacts:
 
     def is_reachable(self) -> bool:
         try:
-            self._check_root()
+            self.check_root()
             self.ids()
         except CheckError:
             return False
@@ -110,11 +110,11 @@ class Artifacts:
         # Some S3 servers go on listing a prefix that has no object left, so there only the objects count.
         return [path.path for path in folder.glob("*")] if self.is_local else folder.fs.find(folder.path)
 
-    def _check_root(self) -> None:
+    def check_root(self) -> None:
         """Takes a missing root for a disk that is not mounted, since Seatrial never removes it."""
         with reaching_storage():
             if self.is_local and not self._root.is_dir():
-                raise OutageError(f"{STORAGE_AWAY}: there is no folder {self._root}.")
+                raise OutageError(f"{STORAGE_AWAY}: there is no folder {self._root}. Mount it, or create it.")
 
 
 @contextmanager

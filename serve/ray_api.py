@@ -5,6 +5,7 @@ Ray reads its environment when it is imported, so this module imports it only in
 
 import asyncio
 import functools
+import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,34 @@ def most_gpus() -> float:
     from ray._private.state import state
 
     return (state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)
+
+
+@functools.cache
+def pickle_serve_defaults_once() -> None:
+    """Makes Serve's configs safe to build from several threads, and far quicker.
+
+    Each config pickles its router class by value, which changes cloudpickle's global state and takes tens of
+    milliseconds. `serve.status` builds one for each deployment.
+    """
+    from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
+
+    lock, pickled = threading.Lock(), dict[object, tuple[bytes, str]]()
+    pickle_router, pickle_policy = RequestRouterConfig._serialize_request_router_cls, AutoscalingPolicy.serialize_policy
+
+    def pickle_router_once(config: RequestRouterConfig) -> None:
+        with lock:
+            if (router := config.request_router_class) not in pickled:
+                pickle_router(config)
+                pickled[router] = config.get_serialized_request_router_cls(), config.request_router_class
+        content, config.request_router_class = pickled[router]
+        config.set_serialized_request_router_cls(content)
+
+    def pickle_policy_alone(policy: AutoscalingPolicy) -> None:
+        with lock:
+            pickle_policy(policy)
+
+    RequestRouterConfig._serialize_request_router_cls = pickle_router_once
+    AutoscalingPolicy.serialize_policy = pickle_policy_alone
 
 
 async def call_each_replica(handle: "DeploymentHandle", method: str, timeout_s: float) -> list[Any]:

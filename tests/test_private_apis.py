@@ -24,6 +24,7 @@ from tests.support import tiny
     [
         ("ray._private.parameter:RayParams", ["dashboard_agent_listen_port"]),
         ("ray._private.state:state.get_max_resources_from_cluster_config", []),
+        ("ray.serve.config:RequestRouterConfig._serialize_request_router_cls", []),
         ("ray.serve:delete", ["_blocking"]),
         ("ray.serve.handle:DeploymentBroadcastResponse._fetch_replica_results_async", []),
         ("transformers:JevForDecision.checkpoint_config", []),

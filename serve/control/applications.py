@@ -1,6 +1,6 @@
 """The Serve applications: one gateway, one supervisor, and those of the running submissions."""
 
-import threading
+import math
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from modeling.folder.gate_rows import GateRow
 from registry.artifacts import STORAGE_AWAY, clear_cache
 from registry.lease import check_leases
 from registry.submission import Submission
-from serve.ray_api import HEAD_NODE, begin_deletion
+from serve.ray_api import HEAD_NODE, begin_deletion, pickle_serve_defaults_once
 from serve.replica.dedicated import Replica
 from serve.replica.shared import SharedReplica
 
@@ -25,11 +25,14 @@ GATEWAY, SUPERVISOR, PREFIX = "seatrial-gateway", "seatrial-supervisor", "seatri
 ON_HEAD = {HEAD_NODE: 0.001}  # where the default registry's file is
 TARGET_REQUESTS = 4  # in flight at each replica; above it, or above half its queue, a range of replicas grows
 MOST_REQUESTS = 4096  # at a replica. The gateway limits each queue, and a probe must never wait behind requests.
+POLL_S = 0.5
 STOP_S = 30  # how long the replicas of a drained application are waited for
 RUNNING, BROKEN, DELETING = "RUNNING", "DEPLOY_FAILED", "DELETING"  # three of Serve's statuses of an application
 
-# Serve changes cloudpickle's global state while it defines a deployment, so two threads at once can fail.
-_DEFINING = threading.Lock()
+GATEWAY_TRUSTED_S = 5  # after an answer, it is taken to run without asking Serve's controller
+
+_gateway_seen_at = -math.inf
+pickle_serve_defaults_once()
 
 _ENVIRONMENT = {
     # Our handlers never block, so Serve's extra threads would only add two hand-overs to each request.
@@ -80,7 +83,7 @@ def wait_for(name: str, timeout_s: float) -> None:
     while (app := statuses().get(name)) and app.status.value not in ("RUNNING", "DEPLOY_FAILED", "DELETING"):
         if time.monotonic() > deadline:
             raise CheckError(f"Its replicas did not start within serve.start_timeout_s={timeout_s:g}. {_cause(app)}")
-        time.sleep(0.2)
+        time.sleep(POLL_S)
     if not app or app.status.value != "RUNNING":
         cause = _cause(app) if app else "It was removed meanwhile."
         raise (OutageError if STORAGE_AWAY in cause else CheckError)(f"Its replicas did not start. {cause}")
@@ -102,19 +105,18 @@ def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
         target = min(TARGET_REQUESTS, settings.serve.queue / 2)
         bounds = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
         scaling = {"autoscaling_config": bounds | {"upscale_delay_s": 10, "downscale_delay_s": 120}}
-    with _DEFINING:
-        deployment = serve.deployment(
-            SharedReplica if submission.shares_base else Replica,
-            max_ongoing_requests=MOST_REQUESTS,
-            max_constructor_retry_count=2,
-            health_check_period_s=2,
-            health_check_timeout_s=10,  # after three, a frozen replica is replaced
-            **scaling,
-            # An application is drained before it is deleted. Only Serve's own scaling down must wait for replies.
-            **options(300 if most > fewest else 5, num_cpus=settings.engine.threads or 0, num_gpus=gpus),
-        )
-        arguments = (submission.kind, settings.engine) if submission.shares_base else (submission,)
-        launch(PREFIX + submission.application, deployment.bind(*arguments, artifacts_url))
+    deployment = serve.deployment(
+        SharedReplica if submission.shares_base else Replica,
+        max_ongoing_requests=MOST_REQUESTS,
+        max_constructor_retry_count=2,
+        health_check_period_s=2,
+        health_check_timeout_s=10,  # after three, a frozen replica is replaced
+        **scaling,
+        # An application is drained before it is deleted. Only Serve's own scaling down must wait for replies.
+        **options(300 if most > fewest else 5, num_cpus=settings.engine.threads or 0, num_gpus=gpus),
+    )
+    arguments = (submission.kind, settings.engine) if submission.shares_base else (submission,)
+    launch(PREFIX + submission.application, deployment.bind(*arguments, artifacts_url))
 
 
 def ask_replicas(submission: Submission, method: str, timeout_s: float | None = None) -> list[Any]:
@@ -153,7 +155,7 @@ def stop(key: str, wait_s: float = 0) -> None:
         begin_deletion(PREFIX + key)
     deadline = time.monotonic() + wait_s
     while time.monotonic() < deadline and key in running():
-        time.sleep(0.2)
+        time.sleep(POLL_S)
 
 
 def is_supervised() -> bool:
@@ -162,9 +164,13 @@ def is_supervised() -> bool:
 
 def ask_gateway(method: str, *arguments: object) -> Any:
     """Calls a method of the gateway and returns its answer, or None if no gateway runs."""
-    if (app := statuses().get(GATEWAY)) is None or app.status.value != "RUNNING":
+    global _gateway_seen_at
+    is_trusted = time.monotonic() - _gateway_seen_at < GATEWAY_TRUSTED_S and ray.is_initialized()
+    if not is_trusted and ((app := statuses().get(GATEWAY)) is None or app.status.value != RUNNING):
         return None
-    return getattr(serve.get_app_handle(GATEWAY), method).remote(*arguments).result(timeout_s=60)
+    answer = getattr(serve.get_app_handle(GATEWAY), method).remote(*arguments).result(timeout_s=60)
+    _gateway_seen_at = time.monotonic()
+    return answer
 
 
 def clear_caches(ids: Collection[str]) -> None:

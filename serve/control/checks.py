@@ -67,6 +67,10 @@ class Check:
     def is_broken(self) -> bool:
         return blame.is_broken([sample for sample in self.samples if sample.model == self.submission.id], self.slo)
 
+    @property
+    def was_refused(self) -> bool:
+        return any(sample.error == "HTTP 429" for sample in self.samples)
+
     def figures(self) -> CheckFigures:
         figures = CheckFigures(verdict=self.verdict.outcome, reason=self.verdict.reason, **_latencies(self.report))
         if self.rate is not None:
@@ -95,6 +99,16 @@ class Checks:
             else:
                 check = self._gather(submission, settings, origin)
         self.record(check, origin)
+        return check
+
+    def run_on_schedule(self, submission: Submission) -> Check | None:
+        """Does as `run` does, unless the submission was checked or changed its status while this waited its turn."""
+        with self.alone():
+            current = self._registry.get(submission.id)
+            if (current.changed_at, current.checked_at) != (submission.changed_at, submission.checked_at):
+                return None
+            check = self._run_in_service(current, current.settings, "schedule")
+        self.record(check, "schedule")
         return check
 
     def record(self, check: Check, origin: str) -> None:
@@ -150,6 +164,8 @@ class Checks:
             return check
         if check.is_broken:
             return self._beside_a_control(check, others)
+        if _rate(submission, settings) > _rate(submission, submission.settings) and check.was_refused:
+            return replace(check, excuse="this check overloaded it, at a higher rate than its own stress.rate")
         attempts = evidence.attempts(submission, check.started)
         if not submission.strikes and not all(attempt.is_check for attempt in attempts) and evidence.live(siblings):
             with evidence.diverted(submission):

@@ -244,8 +244,8 @@ class Fleet:
         """Counts the samples of a load test from elsewhere as a check. The gateway took that test for live traffic."""
         submission, now = self.stored(id, "stress-checked"), time.time()
         check = Check(submission, submission.settings.slo, samples, now, now)
-        was_full = Cause.OVERLOADED in submission.flags or any(sample.error == "HTTP 429" for sample in samples)
-        if was_full and check.verdict.outcome == Outcome.FAIL:
+        was_full = Cause.OVERLOADED in submission.flags or check.was_refused
+        if was_full and check.verdict.outcome == Outcome.FAIL and not check.is_broken:
             check = replace(check, excuse="it was overloaded")
         self.checks.record(check, HANDED_IN)
         return self.removals.count(check)

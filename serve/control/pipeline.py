@@ -81,6 +81,8 @@ def finish(fleet: Fleet, id: str, is_command: bool = False, deploy: bool = True)
 
 def _run_stages(fleet: Fleet, id: str, is_command: bool, deploy: bool) -> None:
     if not (submission := fleet.registry.get(id)).artifact_hash:
+        if any(other.artifact_hash for other in fleet.registry.find([Status.DEPLOYED, Status.INACTIVE])):
+            fleet.artifacts.check_root()  # or it would be made anew, beneath the disk that is not mounted
         with fleet.stage(id, "convert"):
             fleet.registry.update(id, **_convert(fleet, submission, is_command))
     if deploy and submission.status == Status.PENDING:

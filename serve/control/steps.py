@@ -163,7 +163,8 @@ class Steps:
 
     def _check(self, submission: Submission, started: float) -> None:
         try:
-            self._fleet.removals.count(self._fleet.checks.run(submission, submission.settings, "schedule"))
+            if check := self._fleet.checks.run_on_schedule(submission):
+                self._fleet.removals.count(check)
         finally:
             self._rest_until = duties.end_of_rest(started, self._clock(), self._watch)
             self._registry.update(submission.id, checked_at=started)  # a period runs from start to start

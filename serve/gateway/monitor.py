@@ -6,10 +6,10 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from registry.submission import Submission
-from serve.policy.health import MISSED_PROBES, Attempt, Health
+from serve.policy.health import MISSED_PROBES, Attempt, Fate, Health
 
 log = logging.getLogger("seatrial")
 
@@ -39,6 +39,7 @@ class _Watched:
     attempts: deque[Attempt] = field(default_factory=lambda: deque(maxlen=KEPT_ATTEMPTS))
     waits: set[Wait] = field(default_factory=set)
     in_flight: Counter[bool] = field(default_factory=Counter)  # by whether they belong to a check
+    replies: int = 0  # ever
     diverted_until: float = 0
     used_at: float = field(default_factory=lambda: time.time())
     probing: asyncio.Task[None] | None = None
@@ -57,9 +58,11 @@ class Monitor:
         if not (watched := self._watched.get(submission.id)):
             watched = self._watched[submission.id] = _Watched(submission)
             watched.probing = asyncio.create_task(self._keep_probing(watched))
-        if watched.submission.changed_at < submission.changed_at:  # a new status is a new start
-            watched.health = Health(has_answered=watched.health.is_live)
-        watched.submission, watched.used_at = submission, time.time()
+        if submission.changed_at > watched.submission.changed_at:  # a new status is a new start
+            watched.health = replace(watched.health, failures=0)
+        if submission.changed_at >= watched.submission.changed_at:
+            watched.submission = submission
+        watched.used_at = time.time()
         return watched
 
     def health_of(self, id: str) -> Health:
@@ -78,6 +81,7 @@ class Monitor:
         watched = self._watched[submission.id]
         watched.attempts.append(attempt)
         watched.health = watched.health.after(attempt)
+        watched.replies += attempt.fate == Fate.ANSWERED
 
     @contextlib.contextmanager
     def sending(self, submission: Submission, is_check: bool) -> Iterator[None]:
@@ -124,10 +128,12 @@ class Monitor:
     async def _keep_probing(self, watched: _Watched) -> None:
         id = watched.submission.id
         while self._is_deployed(id) or watched.in_flight.total() or time.time() - watched.used_at < self.IDLE_S:
-            started, waits = time.time(), list(watched.waits)
+            started, waits, replies = time.time(), list(watched.waits), watched.replies
             held = await self._tickets_held(watched)
-            watched.health = watched.health.after_probe(answered=bool(held))
-            self._end_stuck_waits(watched, waits, set[int]().union(*held))
+            is_only_late = not held and watched.replies > replies and not watched.health.is_down  # under heavy load
+            if not is_only_late:
+                watched.health = watched.health.after_probe(answered=bool(held))
+                self._end_stuck_waits(watched, waits, set[int]().union(*held))
             await asyncio.sleep(max(0, started + PROBE_S - time.time()))
         del self._watched[id]
 

@@ -10,7 +10,7 @@ from conf.schema import QualitySettings
 from registry.figures import QualityFigures
 from serve.policy.verdicts import Outcome
 
-MIN_PAIRS = 10
+MIN_PAIRS = 5
 # A newcomer is refused once a paired t-test is this sure that it is worse at all, and this sure that it is worse by
 # more than `quality.max_drop`. The first protects equally good models on few rows.
 SURE_OF_A_DROP, SURE_OF_ITS_SIZE = 0.975, 0.9

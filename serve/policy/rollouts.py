@@ -17,6 +17,7 @@ WINDOW_S = 120  # of the live traffic that is judged
 LEAD_S = 60  # before it: traffic of that time may have left a queue
 CRASH_S = 5  # requests that are lost this close together count as one failure
 CONTROL_SAMPLES = 10  # of the incumbent's, to tell whether it is slow too
+TOGETHER_S = 10  # two precisions of one model that are submitted so close together are rolled back as one
 GOOD_ANSWERS = 20  # in a step, for the weight to rise without a check
 
 
@@ -115,11 +116,15 @@ def rollback(named: Sequence[Submission], once_deployed: Collection[str]) -> tup
     if not (deployed := [s for s in named if s.status == Status.DEPLOYED]):
         return [], []
     last = max(deployed, key=lambda s: s.changed_at)
-    new = [s for s in deployed if s == last or are_twins(s, last)]
+    new = [s for s in deployed if _came_together(s, last)]
     older = [s for s in named if s.status == Status.INACTIVE and s.id in once_deployed]
     replaced = [s for s in older if s.reason in map(replaced_reason, new)]
     if old := replaced + [s for s in deployed if s not in new]:
         return new, old
-    older = [s for s in older if s.created_at < last.created_at and not are_twins(s, last)]
+    older = [s for s in older if s.created_at < last.created_at and not _came_together(s, last)]
     latest = max(older, key=lambda s: s.changed_at, default=None)
-    return new, [s for s in older if latest and (s == latest or are_twins(s, latest))]
+    return new, [s for s in older if latest and _came_together(s, latest)]
+
+
+def _came_together(one: Submission, other: Submission) -> bool:
+    return one == other or (are_twins(one, other) and abs(one.created_at - other.created_at) < TOGETHER_S)

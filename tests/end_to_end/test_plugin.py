@@ -213,7 +213,8 @@ def test_two_minutes_at_three_times_capacity_deactivate_nothing(service, run, ro
     rate, verdicts = 3 * len(ids) * CAPACITY // work, []
 
     def check_again_and_again():
-        for id in itertools.takewhile(lambda _: len(replies) < 100 * rate, itertools.cycle(sorted(ids * 2))):
+        servers.eventually(lambda: len(replies) > 15 * rate)  # the queues are full by then
+        for id in itertools.takewhile(lambda _: len(replies) < 95 * rate, itertools.cycle(sorted(ids * 2))):
             verdicts.append(service.act(id, "stress", stress__warmup=0)["stress"]["verdict"])
 
     with ThreadPoolExecutor(90) as pool:

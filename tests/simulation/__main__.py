@@ -14,9 +14,8 @@ COUNTS = (
 )
 
 if __name__ == "__main__":
-    first = int(sys.argv[2]) if sys.argv[2:] else 0
     with ProcessPoolExecutor() as pool:
-        results = list(pool.map(run, range(first, first + int(sys.argv[1])), chunksize=10))
+        results = list(pool.map(run, range(int(sys.argv[1])), chunksize=10))
     for result in results:
         kept = result.broken_canaries_kept or result.broken_incumbents_kept
         if result.healthy_removed or kept or result.rollouts_unfinished or result.left_without_a_healthy_one:

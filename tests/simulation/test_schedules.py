@@ -41,7 +41,11 @@ def blame_every_failed_check(patch):
 
 def take_lost_requests_for_answers(patch):
     def record(monitor, submission, attempt, original=Monitor.record):
-        original(monitor, submission, attempt._replace(fate=Fate.ANSWERED) if attempt.fate == Fate.LOST else attempt)
+        original(
+            monitor,
+            submission,
+            attempt._replace(fate=Fate.ANSWERED, seconds=0) if attempt.fate == Fate.LOST else attempt,
+        )
 
     patch.setattr(Monitor, "record", record)
     ignore_probes(patch)

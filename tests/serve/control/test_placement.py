@@ -1,6 +1,8 @@
 """Shares of a GPU: their arithmetic, and a real cluster that is told it has one."""
 
 import logging
+import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -48,7 +50,9 @@ def test_an_open_batch_size_grows_on_a_gpu_and_the_same_command_still_resumes(ba
     settings = load(None, [f"model.base={base}", f"data.train={data}", "train.epochs=40", *overrides])
     before = (run := prepare_run(settings)).read_plan()["settings"]["train.batch_size"]
     plan, _ = sizing.reserve_workers(run, SimpleNamespace(device_bytes=lambda: 80 * GIB, reserve=lambda need: 0.1))
-    assert (plan.settings.train.batch_size, plan.steps) == ((72, 200) if grows else (before, 1600))
+    seen = 40 * len(plan.splits(Path(run.location) / "data")["train"])
+    batch_size = seen // 200 if grows else before  # a run keeps at least 200 steps
+    assert (plan.settings.train.batch_size, plan.steps) == (batch_size, math.ceil(seen / batch_size))
     again = prepare_run(settings)
     assert (again.location, again.read_plan()["settings"]["train.steps"]) == (run.location, plan.steps)
 

@@ -156,6 +156,15 @@ def test_a_pipeline_outlasts_an_outage_and_one_that_does_not_stays_pending(fleet
     assert (statuses(fleet, id), fleet.registry.get(id).attempts, id in fleet.artifacts.ids()) == (["pending"], 0, True)
 
 
+def test_nothing_is_stored_in_place_of_an_artifact_folder_that_is_away(fleet, home, monkeypatch):
+    monkeypatch.setattr(pipeline, "OUTAGE_PAUSE_S", 0.1)
+    deploy(fleet)
+    (home / "artifacts").rename(home / "away")
+    with pytest.raises(OutageError, match="stays pending.*there is no folder"):
+        pipeline.finish(fleet, fleet.create("folder", "bf16", load(None, ["name=m", "serve.start_timeout_s=1"])).id)
+    assert not (home / "artifacts").exists()
+
+
 def test_a_teardown_that_cannot_delete_says_so_and_is_tried_again(fleet, monkeypatch):
     id, steps = deploy(fleet), Steps(fleet, time.time)
     with monkeypatch.context() as patch:

@@ -18,7 +18,7 @@ def refused(accuracy, drop, rows, shared):
 
 
 @pytest.mark.parametrize("shared", [0, 0.5])
-@pytest.mark.parametrize("rows", [10, 40, 500])
+@pytest.mark.parametrize("rows", [5, 10, 40, 500])
 def test_an_equally_good_model_is_refused_at_most_once_in_twenty(rows, shared):
     assert refused(0.82, 0, rows, shared) <= 50
 
@@ -39,7 +39,7 @@ def test_the_bound_is_that_of_scipys_paired_test():
     [
         ({}, [0.0] * 20, [1.0] * 20, "fail", "0.000 against 1.000 for old on 20 rows"),
         ({}, [0.99] * 20, [1.0] * 20, "pass", "not worse beyond doubt"),
-        ({}, [0.0] * 20, [1.0] * 9 + [None] * 11, "not compared", "only 9 rows are new to both"),
+        ({}, [0.0] * 20, [1.0] * 4 + [None] * 16, "not compared", "only 4 rows are new to both"),
         ({"min": 0.6, "max_drop": None}, [0.0, 1.0], [], "fail", "0.500 on 2 rows is below quality.min=0.6"),
         ({"min": 0.5}, [0.0, 1.0], [], "pass", "reaches quality.min=0.5; there is no fair comparison"),
         ({"min": 0.5}, [], [], "fail", "needs labelled rows"),

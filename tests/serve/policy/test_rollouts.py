@@ -75,6 +75,7 @@ def test_a_rollback_stops_both_precisions_and_never_goes_forward():
     new, retired = replace(NEW, created_at=90), replace(OLD, status=Status.INACTIVE, changed_at=200, created_at=5)
     twin, older = replace(new, id="fp4", precision="fp4"), replace(retired, id="older", model="older", changed_at=9)
     assert ids(OLD, new, twin) == [["new", "fp4"], ["old"]]
+    assert ids(replace(twin, created_at=5, changed_at=50), new) == [["new"], ["fp4"]]
     assert ids(replace(older, reason="Replaced by new."), retired, new) == [["new"], ["older"]]
     assert ids(older, retired, new) == [["new"], ["old"]]
     assert ids(retired, new, once=()) == [["new"], []]  # it never passed its gates
