@@ -65,6 +65,17 @@ def probe(arguments: RecipeAndOverrides = None) -> Result:
 
 
 @app.command()
+def data(file: str, arguments: RecipeAndOverrides = None) -> Result:
+    """Show what would be trained on: a few rows with the loss marked, and the counts."""
+    given = _settings(arguments, "decision")
+    from apps.commands import data, training
+
+    is_named = arguments and ("=" not in arguments[0] or any(text.startswith("recipe=") for text in arguments))
+    guessed = given.recipe if is_named else data.recipe_for(file, given)
+    return data.show(file, training.with_trained_base(_settings(arguments, guessed)))
+
+
+@app.command()
 def audit(run: str, profile: Annotated[str | None, typer.Argument(metavar="[PROFILE]")] = None) -> Result:
     """Check a run's records against its settings, or against a recipe or YAML file."""
     from apps.commands import auditing

@@ -123,6 +123,10 @@ def _check(settings: Settings) -> None:
             raise InputError(f"{key}={value} is not valid: use a finite number of at least {rules.low:g}.")
         if rules.high is not None and value > rules.high:
             raise InputError(f"{key}={value} is not valid: use at most {rules.high:g}.")
+    try:
+        "a".encode(settings.data.encoding)
+    except (LookupError, ValueError):
+        raise InputError(f"data.encoding={settings.data.encoding} is not valid: use a name such as cp1252.") from None
     replicas = settings.serve.replicas
     if not re.fullmatch(r"[1-9][0-9]{0,3}(-[1-9][0-9]{0,3})?", replicas) or operator.gt(*settings.serve.replica_range):
         raise InputError(f"serve.replicas={replicas} is not valid: use a number from 1, or a range such as 1-4.")

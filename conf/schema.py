@@ -54,6 +54,9 @@ class DataSettings:
     text_column: str | None = fixed(None, "A table's text column. Unset: found by its name.")
     label_column: str | None = fixed(None, "A table's label column. Unset: found by its name.")
     question: str | None = fixed(None, "The question that a table answers. Unset: its label column's name.")
+    # These two change the rows, whose hash a resumed run must keep.
+    encoding: str = setting("utf-8", "Encoding of the text files, such as `cp1252` or `utf-16`.")
+    label_separator: str | None = setting(None, "What parts several labels in one cell; `none` if nothing does.")
 
 
 @dataclass(frozen=True)

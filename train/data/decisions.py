@@ -2,16 +2,18 @@
 
 import json
 import math
-from collections import Counter
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from conf.errors import InputError
 from conf.schema import DataSettings
-from modeling.kinds.decision.request import MAX_OPTIONS, DecisionBody, Question, QuestionBody, parse_questions
+from modeling.kinds.decision.request import DecisionBody, Question, QuestionBody, parse_questions
 from modeling.kinds.request import RequestError
-from train.data.records import DataFile, Record, column_key, read_records
+from train.data.files import DataFile
+from train.data.labels import cell_text, is_multi_label, labels_in, questions_of
+from train.data.records import Record, is_empty, read_records
 from train.data.staging import Row
+from train.data.tables import column_key
 
 TEXT_COLUMNS = (
     "text",
@@ -27,6 +29,8 @@ TEXT_COLUMNS = (
 )
 LABEL_COLUMNS = ("label", "category", "intent", "class", "target", "labels", "topic", "sentiment", "answer")
 LABEL_FIELDS = ("labels", "answers", "expected", "gold")
+# A column that names its row, or its time. `intent_id` is a label all the same.
+_IDENTIFIER = re.compile(rf"(?!({'|'.join(LABEL_COLUMNS)})_)(.*_)?(id|uuid|guid|index|idx|no|number|at|date|time)|#")
 _SIDES = {"true": "true", "yes": "true", "1": "true", "false": "false", "no": "false", "0": "false"}
 
 
@@ -56,18 +60,24 @@ class DecisionReader:
         return read_records(file, (*self._texts, *self._labels, "questions"))
 
     def _table_row(self, file: DataFile, record: Record) -> DecisionRow:
-        text, label, column = self._cells(record)
-        self._table = self._table or self._question_of(file, column)
+        text, labels, column = self._cells(record)
+        if not self._table:
+            rows = (self._cells(other)[1] for other in self._records(file))
+            self._table = questions_of(file.name, column, rows, self._settings, column in self._labels)
+        request: DecisionBody = {"state": text, "questions": {name: q.to_json() for name, q in self._table.items()}}
+        if is_multi_label(self._table):
+            return {"input": request, "targets": _yes_or_no(record, self._table, labels)}
         [(name, question)] = self._table.items()
-        request: DecisionBody = {"state": text, "questions": {name: question.to_json()}}
-        return {"input": request, "targets": {name: _target(record, name, question, label)}}
+        if len(labels) != 1:
+            raise record.error(f"it has {len(labels)} labels, and each training row has one")
+        return {"input": request, "targets": {name: _target(record, name, question, labels[0])}}
 
-    def _cells(self, record: Record) -> tuple[object, str, str]:
-        """Returns the text, the label and the label's column."""
+    def _cells(self, record: Record) -> tuple[object, list[str], str]:
+        """Returns the text, the labels and their column."""
         keys = list(record.fields)
         text, label = ([key for key in keys if key in names] for names in (self._texts, self._labels))
         if len(keys) == 2 and len(text + label) == 1:  # the other column can only be the missing one
-            other = [key for key in keys if key not in text + label]
+            other = [key for key in keys if key not in text + label and not _IDENTIFIER.fullmatch(key)]
             if not text and not self._settings.text_column:
                 text = other
             if not label and not self._settings.label_column:
@@ -76,35 +86,23 @@ class DecisionReader:
             if len(found) != 1:
                 problem = f"{' or '.join(found)} could each be the {role}" if found else f"there is no {role}"
                 raise record.error(f"{problem} among its columns ({', '.join(keys)}): set data.{role}_column")
-        state, value = record.fields[text[0]], record.fields[label[0]]
-        if not isinstance(state, dict | list):
-            state = _cell_text(state).replace("\r\n", "\n")
-        if state == "" or not _cell_text(value):
-            raise record.error(f"its {'text' if state == '' else 'label'} is empty: fill it in or delete the row")
-        return state, _cell_text(value), label[0]
-
-    def _question_of(self, file: DataFile, column: str) -> dict[str, Question]:
-        spellings: Counter[str] = Counter()
-        for record in self._records(file):
-            spellings[self._cells(record)[1]] += 1
-            if len(spellings) > 4 * MAX_OPTIONS:
-                break
-        # Labels that differ only in case are one label, in its commonest spelling.
-        options = {label.casefold(): label for label, _ in reversed(spellings.most_common())}
-        if not 2 <= len(options) <= MAX_OPTIONS:
-            count = "only one label" if len(options) < 2 else f"more than {MAX_OPTIONS} labels"
-            raise InputError(f"{file.name} has {count} in '{column}': check data.label_column.")
-        criteria = dict.fromkeys(options[key] for key in sorted(options))
-        return {column: Question("choice", self._settings.question or column.replace("_", " "), criteria)}
+        if not isinstance(state := record.fields[text[0]], dict | list):
+            state = cell_text(state).replace("\r\n", "\n")
+        if is_empty(state):
+            raise record.error("its text is empty: fill it in or delete the row")
+        return state, labels_in(record, record.fields[label[0]], self._settings.label_separator), label[0]
 
 
-def _cell_text(value: object) -> str:
-    if value is None:
-        return ""
-    return json.dumps(value) if isinstance(value, bool) else str(value).strip()
+def _yes_or_no(record: Record, questions: Mapping[str, Question], labels: list[str]) -> dict[str, dict[str, float]]:
+    known, given = {name.casefold() for name in questions}, {label.casefold() for label in labels}
+    if stray := [label for label in labels if label.casefold() not in known]:
+        raise record.error(f"the label '{stray[0]}' is not one of the training rows' labels")
+    return {name: {"true" if name.casefold() in given else "false": 1.0} for name in questions}
 
 
 def _request_row(record: Record) -> DecisionRow:
+    if not record.given("state"):
+        raise record.error("it has no text: put that in `state`")
     bodies = _object(record, "questions")
     questions = parse_questions(bodies)
     labels = {name: body["label"] for name, body in bodies.items() if body.get("label") is not None}
@@ -115,6 +113,7 @@ def _request_row(record: Record) -> DecisionRow:
         raise record.error(f"it has a label for '{stray[0]}', which is not one of its questions")
     if not labels:
         raise record.error('it has no label: add "labels": {question id: answer}')
+    record.dropped.update(f"questions.{name}, for want of a label" for name in questions if name not in labels)
     labelled = {name: question for name, question in questions.items() if name in labels}
     return {
         "input": {
@@ -162,7 +161,7 @@ def _target(record: Record, name: str, question: Question, label: object) -> dic
 
 
 def _option(question: Question, label: object) -> str | None:
-    text = _cell_text(int(label) if isinstance(label, float) and label.is_integer() else label)
+    text = cell_text(int(label) if isinstance(label, float) and label.is_integer() else label)
     if question.type == "noul":
         return _SIDES.get(text.casefold())
     if text in question.criteria:
@@ -170,6 +169,6 @@ def _option(question: Question, label: object) -> str | None:
     matches = [
         option
         for option, description in question.criteria.items()
-        if _cell_text(description if question.type == "score" else option).casefold() == text.casefold()
+        if cell_text(description if question.type == "score" else option).casefold() == text.casefold()
     ]
     return matches[0] if len(matches) == 1 else None

@@ -14,7 +14,8 @@ from PIL import Image, ImageOps
 
 from conf.errors import InputError
 from modeling.kinds.image.request import ImageBody
-from train.data.records import DataFile, Record, read_records
+from train.data.files import FORMATS, DataFile
+from train.data.records import Record, read_records
 from train.data.staging import Row
 
 SUFFIXES = ".png", ".jpg", ".jpeg", ".webp", ".bmp"
@@ -59,12 +60,16 @@ def pixels(row: PictureRow) -> torch.Tensor:
 
 def read_prompts(file: DataFile, seeds: int) -> Iterator[tuple[Record, PromptRow]]:
     """Yields each prompt `seeds` times. No two rows have the same seed."""
-    if file.path.is_dir():
+    if file.path.is_dir() and not _holds_shards(file.path):
         raise InputError(f"{file.name} is a folder, and fusion reads prompts: train a teacher on it with flow first.")
     numbers = itertools.count()
     for record in read_records(file, PROMPT_COLUMNS):
         for _ in range(seeds):
             yield record, {"input": {"prompt": _prompt(record), "seed": next(numbers)}}
+
+
+def _holds_shards(folder: Path) -> bool:
+    return any(DataFile("", path).format in FORMATS and path.stem != "metadata" for path in folder.iterdir())
 
 
 def _prompt(record: Record) -> str:
@@ -84,12 +89,12 @@ def _find(file: DataFile) -> Found:
         shape = np.frombuffer(pictures, ">u4", 3, offset=4)
         return _arrays(file, np.frombuffer(pictures, "u1", offset=16).reshape(shape), np.frombuffer(labels, "u1")[8:])
     listing = next(iter(sorted(file.path.glob("metadata.*"))), None)
-    return _listed(DataFile(str(listing), listing)) if listing else _unlisted(file.path)
+    return _listed(DataFile(str(listing), listing, file.encoding)) if listing else _unlisted(file.path, file.encoding)
 
 
 def _arrays(file: DataFile, pictures: np.ndarray, labels: np.ndarray) -> Found:
     for number, (picture, label) in enumerate(zip(pictures, labels, strict=True), 1):
-        yield Record(file.name, number, {}), str(int(label)), Image.fromarray(picture.astype(np.uint8))
+        yield Record(file.name, f"row {number}"), str(int(label)), Image.fromarray(picture.astype(np.uint8))
 
 
 def _listed(listing: DataFile) -> Found:
@@ -99,14 +104,15 @@ def _listed(listing: DataFile) -> Found:
         yield record, _prompt(record), listing.path.parent / str(record.fields["file_name"]).strip()
 
 
-def _unlisted(folder: Path) -> Found:
+def _unlisted(folder: Path, encoding: str) -> Found:
     for path in sorted(path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES):
         if any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts):
             continue
-        record, caption = Record(str(path), 0, {}), path.with_suffix(".txt")
+        record, caption = Record(str(path)), path.with_suffix(".txt")
         if not caption.exists() and path.parent == folder:
             raise record.error(f"it has no prompt: write {caption.name}, or move it into a folder named for its label")
-        try:
-            yield record, caption.read_text("utf-8-sig").strip() if caption.exists() else path.parent.name, path
-        except UnicodeDecodeError:
-            raise InputError(f"{caption} is not UTF-8: save it as UTF-8.") from None
+        if caption.exists():
+            with DataFile(str(caption), caption, encoding).open() as data:
+                yield record, data.read().decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").strip(), path
+        else:
+            yield record, path.parent.name, path

@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import json
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +19,10 @@ from conf.errors import InputError
 from modeling.folder.gate_rows import row_key
 from modeling.kinds.base import Encoded
 from modeling.kinds.request import TooLongError
-from train.data.records import DataFile, Record, fetched
+from train.data.files import DataFile, fetched
+from train.data.records import Record
+
+log = logging.getLogger("seatrial")
 
 
 class Row(TypedDict):
@@ -42,6 +47,7 @@ Measure = Callable[[RowT], int]  # counts a row's tokens, or raises InputError i
 
 CHUNK_ROWS = 64  # compressed together: rows repeat their questions, and a read unpacks a whole chunk
 REPORTED_LINES = 5  # of the rows that are too long
+REPORTED_FIELDS = 100  # of those that nothing reads
 SCHEMA = pa.schema([("line", pa.int64()), ("tokens", pa.int64()), ("key", pa.uint64()), ("row", pa.string())])
 
 
@@ -61,32 +67,49 @@ def by_input(encode: Callable[[Body], Encoded]) -> Measure[Row]:
 
 
 def stage(
-    name: str, read: Reader[RowT], measure: Measure[RowT], target: Path, subject: Callable[[Body], object] = dict
+    name: str,
+    read: Reader[RowT],
+    measure: Measure[RowT],
+    target: Path,
+    subject: Callable[[Body], object] = dict,
+    encoding: str = "utf-8",
+    unread: Counter[str] | None = None,
 ) -> Staged:
-    """Writes the rows to `target`. Each row's key is the hash of the `subject` of its request."""
-    staged, digest = Staged(), hashlib.sha256()
+    """Writes the rows to `target`. Each row's key is the hash of the `subject` of its request.
+
+    The fields that nothing reads are logged, and counted in `unread`.
+    """
+    staged, digest, fields = Staged(), hashlib.sha256(), Counter[str]() if unread is None else unread
 
     def checked(file: DataFile) -> Iterator[Entry]:
+        previous = None
         for record, row in read(file):
+            line = int(record.place.rpartition(" ")[2] or 0)
+            if record is not previous:  # a record may give several rows
+                fields.update(name for name in record.unread() if name in fields or len(fields) < REPORTED_FIELDS)
+            previous = record
             try:
                 text = json.dumps(row, ensure_ascii=False).encode()
                 tokens = measure(row)
             except TooLongError:
                 staged.too_long += 1
                 if staged.too_long <= REPORTED_LINES:
-                    staged.too_long_lines.append(record.line)
+                    staged.too_long_lines.append(line)
                 continue
             except (InputError, UnicodeEncodeError) as error:
                 raise record.error(str(error).rstrip(".")) from None
             staged.rows += 1
             digest.update(text)
-            yield {"line": record.line, "tokens": tokens, "key": row_key(subject(row["input"])), "row": text}
+            yield {"line": line, "tokens": tokens, "key": row_key(subject(row["input"])), "row": text}
 
-    with fetched(name) as file:
+    with fetched(name, encoding) as file:
         _write(checked(file), target)
     if not staged.rows:
         cause = f"all {staged.too_long} are longer than the model takes" if staged.too_long else "it has none"
         raise InputError(f"{name} gives no rows: {cause}.")
+    if fields:
+        counts = (f"{field} ({count:,} {'row' if count == 1 else 'rows'})" for field, count in sorted(fields.items()))
+        log.warning(f"{name}: these fields are not used: {', '.join(counts)}.")
     staged.hash = digest.hexdigest()
     return staged
 

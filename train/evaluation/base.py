@@ -44,7 +44,9 @@ def test_rows(settings: Settings, read: Reader[RowT], measure: Measure[RowT]) ->
     if not settings.data.test:
         raise InputError("Name the labelled file with data.test=FILE.")
     with tempfile.TemporaryDirectory() as scratch:
-        staged = stage(settings.data.test, read, measure, path := Path(scratch) / "test.arrow")
+        staged = stage(
+            settings.data.test, read, measure, path := Path(scratch) / "test.arrow", encoding=settings.data.encoding
+        )
         if staged.too_long:
             log.warning(f"{settings.data.test}: left out {staged.too_long} rows that are too long.")
         yield Rows(path), staged
@@ -56,7 +58,12 @@ def gate_rows_in_file(
     """Returns the rows of `quality.data`, labelled as `recipe` labels its own."""
     with tempfile.TemporaryDirectory() as scratch:
         stage(
-            str(settings.quality.data), read, measure, path := Path(scratch) / "rows", kind_named(recipe.kind).subject
+            str(settings.quality.data),
+            read,
+            measure,
+            path := Path(scratch) / "rows",
+            kind_named(recipe.kind).subject,
+            settings.data.encoding,
         )
         return gate.labelled(Rows(path), recipe.gate_row, settings)
 
@@ -65,7 +72,7 @@ def sample_inputs(source: Source, kind: str, settings: Settings) -> list[Body]:
     """Returns requests drawn from `data.train`, for a model that should be calibrated and stressed on them."""
     read, measure = evaluator_of(kind).inputs(source, settings)
     with tempfile.TemporaryDirectory() as scratch:
-        stage(str(settings.data.train), read, measure, path := Path(scratch) / "rows")
+        stage(str(settings.data.train), read, measure, path := Path(scratch) / "rows", encoding=settings.data.encoding)
         rows = Rows[Row](path)
         chosen = batch_at(0, min(len(rows), MAX_CALIBRATION + MAX_VALIDATION), len(rows), seed=0)
         return [row["input"] for row in rows.read(chosen)]

@@ -9,9 +9,10 @@ from conf.schema import Settings
 from modeling.folder.gate_rows import GateRow
 from modeling.folder.source import Source
 from modeling.kinds.decision.model import Encoder
-from modeling.kinds.decision.request import DecisionBody
+from modeling.kinds.decision.request import DecisionBody, parse_questions
 from modeling.kinds.lookup import load_model
 from train.data.decisions import DecisionReader
+from train.data.labels import is_multi_label
 from train.data.staging import Measure, Reader, Row, by_input
 from train.evaluation import plots
 from train.evaluation.base import Evaluator, gate_rows_in_file, test_rows
@@ -61,8 +62,9 @@ def read_gate_rows(source: Source, settings: Settings) -> list[GateRow]:
 
 
 def _reader(source: Source, settings: Settings) -> DecisionReader:
-    """Returns a reader. A table asks the one question that the model was trained on, with all of its options."""
+    """Returns a reader. A table asks what the model was trained on, with all of its labels."""
     examples = source.manifest.examples if source.manifest and source.manifest.data_hash else []
     asked = [cast(DecisionBody, example["input"])["questions"] for example in examples]
-    has_one_question = asked and len(asked[0]) == 1 and all(questions == asked[0] for questions in asked)
-    return DecisionReader(settings.data, asked[0] if has_one_question and not settings.data.question else None)
+    is_fixed = asked and all(questions == asked[0] for questions in asked) and not settings.data.question
+    is_of_a_table = is_fixed and (len(asked[0]) == 1 or is_multi_label(parse_questions(asked[0])))
+    return DecisionReader(settings.data, asked[0] if is_of_a_table else None)

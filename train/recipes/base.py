@@ -1,5 +1,6 @@
 """What a recipe gives the one loop: data, trainable parameters and a loss."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,14 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Span:
+    """Holds a stretch of a row as the model reads it, for `seatrial data`."""
+
+    text: str
+    loss: int = 0  # the terms of the loss that it holds: tokens, or labels
+
+
+@dataclass(frozen=True)
 class DataSpec(Generic[RowT]):
     """Holds what the driver needs before any worker starts."""
 
@@ -35,6 +44,8 @@ class DataSpec(Generic[RowT]):
     groups: tuple[str, ...]  # the names of the parameter groups
     sample: Callable[[], dict[str, str]]  # split -> file, for a run without `data.train`
     sample_batch_size: int = 0  # for that run, where its one epoch needs more steps than the usual size gives
+    show: Callable[[RowT], list[list[Span]]] = lambda row: [[Span(json.dumps(row["input"], ensure_ascii=False))]]
+    labels: Callable[[RowT], list[str]] = lambda row: []
 
 
 PredictionT = TypeVar("PredictionT")

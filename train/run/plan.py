@@ -111,7 +111,10 @@ def _unsized_plan(settings: Settings, folder: Path) -> Plan:
     data, train = settings.data, settings.train
     names = {split: name for split in SPLITS if (name := getattr(data, split))}
     subject = kind_named(recipe.kind).subject
-    staged = {s: stage(name, spec.read, spec.measure, folder / f"{s}.arrow", subject) for s, name in names.items()}
+    staged = {
+        split: stage(name, spec.read, spec.measure, folder / f"{split}.arrow", subject, data.encoding)
+        for split, name in names.items()
+    }
     plan = Plan(settings, staged, spec.groups, resizable=not (train.batch_size or train.steps))
     rows = plan.splits(folder)
     if not len(rows["train"]):

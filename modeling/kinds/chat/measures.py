@@ -1,5 +1,6 @@
 """How the quality gate scores a chat model on a labelled row. `rl` rewards its replies by the same matches."""
 
+import json
 import math
 import re
 from collections.abc import Callable
@@ -27,8 +28,9 @@ MATCHES: dict[str, Callable[[object], object]] = {"exact": lambda text: str(text
 @torch.no_grad()
 def _likelihood(model: ChatModel, body: ChatBody, reply: Messages) -> float:
     """Returns e to the minus loss for each byte of the last message, so that models with other tokenizers compare."""
-    log_probabilities, _ = model([model.renderer.turn([*body["messages"], *reply])])
-    return math.exp(log_probabilities.sum().item() / (len(reply[-1]["content"].encode()) + 1))
+    log_probabilities, _ = model([model.renderer.using(body.get("template")).turn([*body["messages"], *reply])])
+    text = reply[-1]["content"] + "".join(map(json.dumps, reply[-1].get("tool_calls", [])))
+    return math.exp(log_probabilities.sum().item() / (len(text.encode()) + 1))
 
 
 def _preference(model: ChatModel, body: ChatBody, sides: list[Messages]) -> float:

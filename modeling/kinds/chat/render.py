@@ -1,13 +1,16 @@
 """Conversations to tokens, the same in training and in serving."""
 
+import copy
+import inspect
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import jinja2
 
 from modeling.folder.source import Source
-from modeling.kinds.chat.request import Messages
+from modeling.kinds.chat.request import Messages, TemplateVariables
 from modeling.kinds.request import RequestError, TooLongError
 from modeling.network.loading import load_config, load_tokenizer
 from modeling.tree.packing import Path
@@ -46,18 +49,35 @@ class Renderer:
         self._core.no_padding()
         controls = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._control_start = re.compile(f"(?={'|'.join(map(re.escape, controls)) or BREAK}).", re.DOTALL)
+        self._variables: TemplateVariables = {}
+
+    def using(self, variables: TemplateVariables | None) -> "Renderer":
+        """Returns a renderer whose template also gets these variables."""
+        if not variables:
+            return self
+        options = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
+        if taken := sorted(variables.keys() & {*options, "messages"}):
+            raise RequestError(("chat_template_kwargs", taken[0]), "is not a variable of a template")
+        twin = copy.copy(self)
+        twin._variables = variables
+        return twin
 
     def text(self, messages: Messages, open_reply: bool) -> str:
-        """Renders the messages.
-
-        Where a message spells a control token, a BREAK cuts it in two, so that it stays text.
-        """
-        guarded = [m | {"content": self._control_start.sub(rf"\g<0>{BREAK}", m["content"])} for m in messages]
-        options = {"chat_template": self.template, "add_generation_prompt": open_reply}
+        options = {"chat_template": self.template, "add_generation_prompt": open_reply, "tokenize": False}
         try:
-            return self.tokenizer.apply_chat_template(guarded, tokenize=False, **options)
-        except (jinja2.TemplateError, TypeError) as error:
+            return self.tokenizer.apply_chat_template(
+                self._guarded(messages), **self._guarded(self._variables), **options
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(("messages",), f"do not suit the model's chat template: {error}") from None
+
+    def _guarded(self, value: object) -> Any:
+        """Where a text spells a control token, a BREAK cuts it in two, so that it stays text."""
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._guarded, value))
+        return self._control_start.sub(rf"\g<0>{BREAK}", value) if isinstance(value, str) else value
 
     def tokens(self, text: str) -> Path:
         """Tokenises rendered text. The template supplies any first token, so the tokenizer adds none."""
@@ -79,6 +99,11 @@ class Renderer:
         if first == [self.tokenizer.bos_token_id] and not text.startswith(self.tokenizer.bos_token):
             return (*first, *self.within(text, limit - 1, "prompt"))
         return self.within(text, limit, "prompt")
+
+    def document(self, text: str) -> Turn:
+        """Returns a plain text and the token that ends it. All but its first token is the reply."""
+        path, end = self.raw(text, self.max_positions - 1), self.tokenizer.eos_token_id
+        return Turn(path if end is None or (path[1:] and path[-1] == end) else (*path, end), 1)
 
     def turn(self, messages: Messages) -> Turn:
         """Renders the last message as the reply to the others, with whatever the template ends it with."""

@@ -1,7 +1,7 @@
 """A request for replies, checked. No tensors here."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from modeling.backends.sampling import Sampling
 from modeling.kinds.request import RequestError
@@ -13,11 +13,16 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 
 
 class Message(TypedDict):
+    """Holds a message. One in a training row may have further keys for the template, such as `reasoning_content`."""
+
     role: str
     content: str
+    tool_calls: NotRequired[list[dict[str, object]]]
+    weight: NotRequired[int]  # 0 for a reply that is not trained on
 
 
 Messages = list[Message]
+TemplateVariables = dict[str, object]  # what a chat template gets beside the messages, such as `tools`
 
 
 class ChatBody(TypedDict, total=False):
@@ -35,6 +40,7 @@ class ChatBody(TypedDict, total=False):
     return_scores: bool
     ignore_eos: bool
     metadata: dict[str, str]  # a sample request has its known "reply" here
+    template: TemplateVariables  # only a row of the quality gate has it
     temperature: float
     top_p: float
     top_k: int
@@ -83,12 +89,15 @@ def _message(message: object, at: tuple[str, ...]) -> Message:
     for key in ("tool_calls", "function_call", "audio"):
         if fields.get(key):
             raise RequestError((*at, key), "is not supported")
-    content = fields.get("content")
+    return {"role": ROLES[role.strip().lower()], "content": text_of(fields.get("content"), at)}
+
+
+def text_of(content: object, at: tuple[str, ...]) -> str:
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise RequestError((*at, "content"), "must be text, or a list of text parts")
-    return {"role": ROLES[role.strip().lower()], "content": content}
+    return content
 
 
 def sample_request(messages: Messages, reply: str | None = None) -> ChatBody:

@@ -16,7 +16,7 @@ from modeling.backends.base import Backend
 from modeling.folder.source import ADAPTER_CONFIG, Source, locate, open_source
 from modeling.kinds.agreement import Agreement
 from modeling.kinds.chat.render import BREAK, Renderer
-from modeling.kinds.chat.request import ChatBody, Message, Messages, parse_messages, sample_request
+from modeling.kinds.chat.request import ChatBody, Message, Messages, TemplateVariables, parse_messages, sample_request
 from modeling.kinds.language import LanguageKind
 from modeling.kinds.request import Piece
 from modeling.network import adapter
@@ -61,9 +61,9 @@ class RewardModel(nn.Module):
         reply: Message = {"role": "assistant", "content": known}
         return Encoded(self.path([*parse_messages(body.get("messages")), reply]))
 
-    def path(self, messages: Messages) -> Path:
+    def path(self, messages: Messages, variables: TemplateVariables | None = None) -> Path:
         """Returns the end of the conversation, as far back as the window reaches."""
-        text, tokenizer = self.renderer.text(messages, open_reply=False), self.renderer.tokenizer
+        text, tokenizer = self.renderer.using(variables).text(messages, open_reply=False), self.renderer.tokenizer
         if not self.backbone:  # its own tokenizer knows which tokens stand around a text
             tokenizer.truncation_side = "left"
             options = {"truncation": True, "max_length": self._window, "split_special_tokens": True}

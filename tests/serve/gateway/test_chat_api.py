@@ -22,7 +22,7 @@ from serve.policy.verdicts import Outcome, judge
 from tests.support import servers, tiny
 from tests.support.gateway import Gateway
 from train.data.chats import read_pairs
-from train.data.records import DataFile
+from train.data.files import DataFile
 
 MESSAGES = [{"role": "user", "content": tiny.TICKETS[0]["state"]}]
 

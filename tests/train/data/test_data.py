@@ -16,8 +16,8 @@ from conf.schema import DataSettings
 from modeling.kinds.samples import SAMPLES
 from tests.support import tiny
 from train.data.decisions import DecisionReader
+from train.data.files import fetched
 from train.data.order import batch_at, hold_out, share_out
-from train.data.records import fetched
 from train.run.plan import make_plan
 
 CLEAN = 'text,label\n"Hello, world",NA\n"two\nlines",007\nПривет; мир,TRUE\nagain,NA\n'
@@ -25,7 +25,7 @@ TEXTS, LABELS = ["Hello, world", "two\nlines", "Привет; мир", "again"],
 
 
 def read(name, **settings):
-    with fetched(str(name)) as file:
+    with fetched(str(name), settings.get("encoding", "utf-8")) as file:
         return [row for _, row in DecisionReader(DataSettings(**settings))(file)]
 
 
@@ -95,11 +95,38 @@ def test_a_table_reads_the_same_from_json_lines_parquet_and_a_url(tmp_path):
         ('label,text\na,x\nb,"open\na,swallowed\n', "line 3: a quote is left open"),
         ('text,label\n"one,a\nswallowed,b\n"two,a\nx,b\n', "line 2: a quote is left open"),
         ("text,label\nx,a\ny,a\n", "only one label"),
+        ("ticket_id,text\n1,x\n2,y\n", "there is no label"),
+        ("ticket,text\n" + "".join(f"T{row},x\n" for row in range(9)), "there is no label"),
+        ('text,label\na,billing\nb,refund\nc,"billing,refund"\n', "data.label_separator=','"),
+        ("text,label\na,x|y\nb,y | x\n", "data.label_separator"),
+        ("text,label\na,\"['x', 'x']\"\n", "a label twice"),
     ],
 )
 def test_an_unclear_table_gets_a_message_that_names_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(saved(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings"),
+    [
+        ("a.json", json.dumps([{"text": "a", "labels": x} for x in (["refund"], ["billing", "refund"], [])]), {}),
+        ("a.csv", "text,labels\na,['refund']\nb,\"['billing', 'refund']\"\nc,[]\n", {}),
+        ("a.csv", 'text,labels\na,refund\nb,"Refund, billing"\nc,\n', {"label_separator": ","}),
+    ],
+)
+def test_several_labels_in_a_row_are_a_yes_or_no_for_each_label(tmp_path, name, content, settings):
+    rows = read(saved(tmp_path, content, name), **settings)
+    assert [q["type"] for q in rows[0]["input"]["questions"].values()] == ["noul", "noul"]
+    found = [{label for label, target in row["targets"].items() if target == {"true": 1}} for row in rows]
+    assert found == [{"refund"}, {"billing", "refund"}, set()]
+
+
+def test_a_label_may_hold_a_comma(tmp_path):
+    table = 'text,label\na,"Food, drink"\nb,Travel\nc,Food\n'
+    assert len(read(saved(tmp_path, table))[0]["input"]["questions"]["label"]["criteria"]) == 3
+    rows = read(saved(tmp_path, table + "d,drink\n"), label_separator="none")
+    assert rows[0]["targets"] == {"label": {"Food, drink": 1}}
 
 
 QUESTIONS = tiny.TICKETS[0]["questions"]
@@ -137,6 +164,7 @@ def test_every_layout_of_labels_gives_the_same_targets(tmp_path, row):
         ({"labels": {"dusk": "billing"}}, "a label for 'dusk'"),
         ({"labels": {"desk": {"billing": 0.2}}}, "add up to 1"),
         ({"labels": None}, "has no label"),
+        ({"state": None}, "has no text"),
         ("[", "not a JSON object"),
     ],
 )

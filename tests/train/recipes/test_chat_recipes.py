@@ -15,7 +15,7 @@ from modeling.kinds.chat import output
 from modeling.kinds.chat.render import Renderer
 from tests.support import tiny
 from train.data.chats import read_conversations, read_pairs
-from train.data.records import DataFile
+from train.data.files import DataFile
 from train.recipes.chat.base import assistant_turns
 from train.run.audit import audit
 
@@ -148,7 +148,7 @@ def test_the_usual_layouts_give_the_same_rows(tmp_path):
     [
         (read_conversations, {"messages": [USER]}, "no reply"),
         (read_conversations, {"messages": [{"role": "robot", "content": ""}]}, "messages.0.role must be"),
-        (read_conversations, {"text": "Hi"}, "needs `messages`"),
+        (read_conversations, {"body": "Hi"}, "needs `messages`"),
         (read_pairs, {"chosen": "A", "rejected": "B"}, "needs a `prompt`"),
         (read_pairs, {"prompt": "Hi", "chosen": "A"}, "needs `chosen` and `rejected`"),
     ],

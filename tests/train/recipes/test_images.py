@@ -29,8 +29,8 @@ from quant.swap import kernels_in
 from tests.support import tiny, tiny_pipelines
 from tests.support.gateway import Gateway
 from tests.train.loop.test_training import gradient
+from train.data.files import DataFile
 from train.data.images import read_pictures
-from train.data.records import DataFile
 from train.recipes.image import trajectories
 from train.recipes.schedule import Schedule
 from train.run.audit import audit

@@ -16,11 +16,12 @@ from modeling.folder.source import Source
 from modeling.kinds.chat.model import ChatModel
 from modeling.kinds.chat.output import OutputLayer
 from modeling.kinds.chat.render import Renderer, Turn
-from modeling.kinds.chat.request import Messages
+from modeling.kinds.chat.request import ChatBody, Messages
 from modeling.tree.packing import tree_size
+from train.data.chats import ChatRow, PairRow
 from train.data.staging import RowT
 from train.recipes import tuning
-from train.recipes.base import Group, Recipe
+from train.recipes.base import Group, Recipe, Span
 from train.recipes.schedule import Schedule
 
 SCORED_ROWS = 16  # in one pass
@@ -89,7 +90,30 @@ def refuse_sharding(settings: Settings) -> None:
 def assistant_turns(renderer: Renderer, messages: Messages, first: int = 0) -> list[Turn]:
     """Renders each turn as it was served, since a template may show a turn differently once it lies in the past."""
     places = [index for index in range(max(1, first), len(messages)) if messages[index]["role"] == "assistant"]
+    places = [index for index in places if messages[index].get("weight", 1)]
     return [renderer.turn(messages[: index + 1]) for index in reversed(places)][::-1]  # the longest may be refused
+
+
+def spans_of(renderer: Renderer, turns: Sequence[Turn]) -> list[list[Span]]:
+    """Returns the texts that are trained on. A turn that goes on from the one before it is part of the same text."""
+    texts: list[list[Span]] = []
+    done: tuple[int, ...] = ()
+    for turn in turns:
+        if not done or turn.path[: min(len(done), turn.start)] != done:
+            texts.append([])
+            done = ()
+        before, reply = (renderer.tokenizer.decode(part) for part in (turn.path[len(done) : turn.start], turn.reply))
+        texts[-1] += Span(before), Span(reply, len(turn.reply))
+        done = turn.path
+    return texts
+
+
+def whole_sides(row: PairRow) -> list[Messages]:
+    return [row["prompt"] + row["chosen"], row["prompt"] + row["rejected"]]
+
+
+def gate_input(row: ChatRow, messages: Messages) -> ChatBody:
+    return {"messages": messages, "template": row["template"]} if "template" in row else {"messages": messages}
 
 
 def size_of(turns: Sequence[Turn]) -> int:

@@ -14,15 +14,26 @@ from modeling.kinds.samples import shipped
 from train.data.chats import PairRow, read_pairs
 from train.recipes import tuning
 from train.recipes.base import DataSpec
-from train.recipes.chat.base import ChatRecipe, assistant_turns, group_names, pairwise_terms, refuse_sharding, size_of
+from train.recipes.chat.base import (
+    ChatRecipe,
+    assistant_turns,
+    gate_input,
+    group_names,
+    pairwise_terms,
+    refuse_sharding,
+    size_of,
+    spans_of,
+    whole_sides,
+)
+from train.recipes.chat.shown import checked
 
 
 def _sides(renderer: Renderer, rows: Sequence[PairRow]) -> list[list[Turn]]:
     """Returns the turns of each row's chosen side, and then those of its rejected side."""
     return [
-        assistant_turns(renderer, row["prompt"] + side, len(row["prompt"]))
+        assistant_turns(renderer.using(row.get("template")), side, len(row["prompt"]))
         for row in rows
-        for side in (row["chosen"], row["rejected"])
+        for side in whole_sides(row)
     ]
 
 
@@ -36,11 +47,12 @@ class DpoRecipe(ChatRecipe[PairRow]):
         refuse_sharding(settings)
         renderer, schedule = Renderer(base, settings.chat.template), tuning.check_base(settings, base, may_be_full=True)
         return DataSpec(
-            read_pairs,
+            checked(read_pairs, renderer, whole_sides),
             lambda row: size_of([turn for side in _sides(renderer, [row]) for turn in side]),
             schedule,
             group_names(settings),
             lambda: shipped("pairs"),
+            show=lambda row: [text for side in _sides(renderer, [row]) for text in spans_of(renderer, side)],
         )
 
     def count(self, rows: Sequence[PairRow]) -> int:
@@ -64,4 +76,4 @@ class DpoRecipe(ChatRecipe[PairRow]):
     @staticmethod
     def gate_row(row: PairRow, settings: Settings) -> Labelled:
         sides = [row["chosen"], row["rejected"]]
-        return {"input": {"messages": row["prompt"]}, "measure": "preference accuracy", "label": sides}
+        return {"input": gate_input(row, row["prompt"]), "measure": "preference accuracy", "label": sides}

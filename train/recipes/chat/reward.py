@@ -9,8 +9,7 @@ from torch import Tensor
 from conf.schema import Settings
 from modeling.backends.base import Backend
 from modeling.folder.source import Source, locate
-from modeling.kinds.chat.render import Renderer
-from modeling.kinds.chat.request import Messages
+from modeling.kinds.chat.render import BREAK, Renderer
 from modeling.kinds.chat.reward import RewardModel
 from modeling.kinds.samples import shipped
 from modeling.network.loading import load_config
@@ -18,19 +17,17 @@ from modeling.tree.packing import tree_size
 from train.data.chats import PairRow, read_pairs
 from train.data.staging import Rows
 from train.recipes import tuning
-from train.recipes.base import DataSpec, Group
-from train.recipes.chat.base import SCORED_ROWS, ChatRecipe, pairwise_terms
+from train.recipes.base import DataSpec, Group, Span
+from train.recipes.chat.base import SCORED_ROWS, ChatRecipe, pairwise_terms, whole_sides
+from train.recipes.chat.shown import checked
 from train.recipes.schedule import Schedule
 
 BEST_OF = 4  # of the model that `seatrial run reward` deploys, unless the settings say more than one
 
 
-def _conversations(row: PairRow) -> tuple[Messages, Messages]:
-    return row["prompt"] + row["chosen"], row["prompt"] + row["rejected"]
-
-
 def _terms(model: RewardModel, rows: Sequence[PairRow], unshared: bool = False) -> dict[str, Tensor]:
-    return pairwise_terms(model([model.path(messages) for row in rows for messages in _conversations(row)], unshared))
+    paths = [model.path(messages, row.get("template")) for row in rows for messages in whole_sides(row)]
+    return pairwise_terms(model(paths, unshared))
 
 
 @torch.no_grad()
@@ -52,11 +49,20 @@ class RewardRecipe(ChatRecipe[PairRow]):
         renderer, schedule = Renderer(base, settings.chat.template), tuning.check_base(settings, base)
         load_config(base, classifier=True)
 
-        def measure(row: PairRow) -> int:
-            texts = (renderer.text(messages, open_reply=False) for messages in _conversations(row))
-            return tree_size([renderer.within(text, renderer.max_positions) for text in texts])
+        def texts(row: PairRow) -> list[str]:
+            return [renderer.using(row.get("template")).text(side, open_reply=False) for side in whole_sides(row)]
 
-        return DataSpec(read_pairs, measure, schedule, ("head", "lora"), lambda: shipped("pairs"))
+        return DataSpec(
+            checked(read_pairs, renderer, whole_sides),
+            lambda row: tree_size([renderer.within(text, renderer.max_positions) for text in texts(row)]),
+            schedule,
+            ("head", "lora"),
+            lambda: shipped("pairs"),
+            show=lambda row: [
+                [Span(text.replace(BREAK, "")), Span(side, 1)]
+                for text, side in zip(texts(row), ("chosen", "rejected"), strict=True)
+            ],
+        )
 
     def groups(self) -> dict[str, Group]:
         head, body = (

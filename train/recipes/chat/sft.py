@@ -15,11 +15,18 @@ from train.data.chats import ConversationRow, read_conversations
 from train.data.staging import Rows
 from train.recipes import tuning
 from train.recipes.base import DataSpec
-from train.recipes.chat.base import SCORED_ROWS, ChatRecipe, assistant_turns, group_names, size_of
+from train.recipes.chat.base import SCORED_ROWS, ChatRecipe, assistant_turns, gate_input, group_names, size_of, spans_of
+from train.recipes.chat.shown import checked
 
 
 def _turns(renderer: Renderer, rows: Sequence[ConversationRow]) -> list[Turn]:
-    return [turn for row in rows for turn in assistant_turns(renderer, row["messages"], row["first"])]
+    turns = []
+    for row in rows:
+        if "text" in row:
+            turns.append(renderer.document(row["text"]))
+        else:
+            turns += assistant_turns(renderer.using(row.get("template")), row["messages"], row["first"])
+    return turns
 
 
 @torch.no_grad()
@@ -33,11 +40,12 @@ class SftRecipe(ChatRecipe[ConversationRow]):
     def data_spec(settings: Settings, base: Source) -> DataSpec[ConversationRow]:
         renderer, schedule = Renderer(base, settings.chat.template), tuning.check_base(settings, base, may_be_full=True)
         return DataSpec(
-            read_conversations,
+            checked(read_conversations, renderer, lambda row: [row["messages"]]),
             lambda row: size_of(_turns(renderer, [row])),
             schedule,
             group_names(settings),
             lambda: shipped("chat"),
+            show=lambda row: spans_of(renderer, _turns(renderer, [row])),
         )
 
     def count(self, rows: Sequence[ConversationRow]) -> int:
@@ -54,5 +62,7 @@ class SftRecipe(ChatRecipe[ConversationRow]):
         return ChatRecipe.metrics([_sums(model, batch) for batch in rows.batches(SCORED_ROWS)])
 
     @staticmethod
-    def gate_row(row: ConversationRow, settings: Settings) -> Labelled:
-        return {"input": {"messages": row["messages"][:-1]}, "measure": "likelihood", "label": row["messages"][-1:]}
+    def gate_row(row: ConversationRow, settings: Settings) -> Labelled | None:
+        if "text" in row:
+            return None
+        return {"input": gate_input(row, row["messages"][:-1]), "measure": "likelihood", "label": row["messages"][-1:]}

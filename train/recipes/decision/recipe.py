@@ -18,7 +18,7 @@ from modeling.kinds.samples import shipped
 from train.data.decisions import DecisionReader, DecisionRow
 from train.data.staging import Rows, by_input
 from train.recipes import tuning
-from train.recipes.base import DataSpec, Group, Recipe
+from train.recipes.base import DataSpec, Group, Recipe, Span
 from train.recipes.decision import quality
 from train.recipes.schedule import Schedule
 
@@ -30,6 +30,17 @@ def decision_loss(logits: Tensor, targets: Tensor, smoothing: float, brier_weigh
     smoothed = (1 - smoothing) * targets + smoothing * allowed / allowed.sum(-1, keepdim=True)
     cross_entropy = -(smoothed * log_p.masked_fill(~allowed, 0)).sum()
     return cross_entropy + brier_weight * (log_p.exp() - targets).square().sum()
+
+
+def _labels(row: DecisionRow) -> dict[str, str]:
+    return {name: options[target.argmax()] for name, options, target in quality.targets(row)}
+
+
+def _shown(row: DecisionRow) -> list[list[Span]]:
+    spans = [Span(str(row["input"]["state"]))]
+    for name, label in _labels(row).items():
+        spans += Span(f"\n{row['input']['questions'][name].get('instructions') or name}: "), Span(label, 1)
+    return [spans]
 
 
 class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
@@ -48,7 +59,14 @@ class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
         groups = ("head", "lora") if settings.model.head == "joint" else ("lora",)
         measure, schedule = by_input(Encoder(base, settings.model.head)), tuning.check_base(settings, base)
         return DataSpec(
-            DecisionReader(settings.data), measure, schedule, groups, lambda: shipped("decision"), sample_batch_size=8
+            DecisionReader(settings.data),
+            measure,
+            schedule,
+            groups,
+            lambda: shipped("decision"),
+            sample_batch_size=8,
+            show=_shown,
+            labels=lambda row: [f"{name}: {label}" for name, label in _labels(row).items()],
         )
 
     def groups(self) -> dict[str, Group]:
@@ -81,8 +99,7 @@ class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
 
     @staticmethod
     def gate_row(row: DecisionRow, settings: Settings) -> Labelled:
-        labels = {name: options[target.argmax()] for name, options, target in quality.targets(row)}
-        return {"input": row["input"], "measure": "accuracy", "label": labels}
+        return {"input": row["input"], "measure": "accuracy", "label": _labels(row)}
 
     def calibrate(self, predictions: list[quality.Prediction]) -> tuple[dict[str, float], list[quality.Prediction]]:
         temperature = quality.fit_temperature(predictions)

@@ -18,7 +18,7 @@ from modeling.folder.source import Source
 from modeling.kinds.chat.measures import MATCHES, last_number
 from modeling.kinds.chat.model import ChatModel, reply_tokens
 from modeling.kinds.chat.render import Renderer, Turn
-from modeling.kinds.chat.request import ChatRequest
+from modeling.kinds.chat.request import ChatRequest, Messages
 from modeling.kinds.samples import shipped
 from modeling.network.loading import load_config
 from train import distributed
@@ -26,8 +26,9 @@ from train.data.chats import TaskRow, read_tasks
 from train.data.order import share_out
 from train.data.staging import Reader, Rows
 from train.recipes import tuning
-from train.recipes.base import DataSpec
+from train.recipes.base import DataSpec, Span
 from train.recipes.chat.base import SCORED_ROWS, ChatRecipe, group_names, refuse_sharding
+from train.recipes.chat.shown import checked
 from train.recipes.rl import rewards
 from train.recipes.rl.objective import advantages, loop_weights, objective
 from train.recipes.rl.waves import Waves
@@ -40,9 +41,13 @@ class RlRow(TaskRow):
     rewards: NotRequired[list[float]]
 
 
+def _messages(row: RlRow) -> Messages:
+    return row.get("messages") or row["input"]["messages"]
+
+
 def _request(renderer: Renderer, row: RlRow, settings: RlSettings) -> ChatRequest:
     """Returns the request for the row's greedy reply."""
-    prompt = renderer.prompt(row["input"]["messages"], renderer.max_positions - settings.max_tokens)
+    prompt = renderer.using(row.get("template")).prompt(_messages(row), renderer.max_positions - settings.max_tokens)
     return ChatRequest(prompt, settings.max_tokens, Sampling(temperature=0))
 
 
@@ -74,9 +79,15 @@ class RlRecipe(ChatRecipe[RlRow]):
                 raise InputError("its `answer` holds no number: mend it, or set rl.reward=exact")
             return _request(renderer, row, settings.rl).tokens + settings.rl.group * settings.rl.max_tokens
 
-        read = partial(read_tasks, needs_answer=settings.rl.reward in MATCHES)
+        def show(row: RlRow) -> list[list[Span]]:
+            prompt = renderer.tokenizer.decode(_request(renderer, row, settings.rl).prompt)
+            return [[Span(prompt), Span("(the model's own replies)", 1)]]
+
+        reward = settings.rl.reward
+        tasks = partial(read_tasks, needs_answer=reward in MATCHES, reads_all=bool(rewards.FUNCTION.fullmatch(reward)))
+        read = checked(cast(Reader[RlRow], tasks), renderer, lambda row: [_messages(row)])
         schedule = schedule if caches_trees(load_config(base).get_text_config()) else "plain"
-        return DataSpec(cast(Reader[RlRow], read), measure, schedule, group_names(settings), lambda: shipped("tasks"))
+        return DataSpec(read, measure, schedule, group_names(settings), lambda: shipped("tasks"), show=show)
 
     @staticmethod
     def locate_files(settings: Settings) -> Settings:
@@ -147,8 +158,8 @@ class RlRecipe(ChatRecipe[RlRow]):
 
     @staticmethod
     def gate_row(row: RlRow, settings: Settings) -> Labelled | None:
-        """Returns None under a reward function or model, which the service does not have."""
-        if settings.rl.reward not in MATCHES:
+        """Returns None under a reward function or model, and for a row with tools: the service has neither."""
+        if settings.rl.reward not in MATCHES or "template" in row or "messages" in row:
             return None
         greedy = {"messages": row["input"]["messages"], "max_tokens": settings.rl.max_tokens, "temperature": 0}
         return {"input": greedy, "measure": f"{settings.rl.reward} reward", "label": str(row["fields"]["answer"])}
