@@ -94,6 +94,7 @@ def _read_yaml(path: Path) -> dict[str, object]:
 
 
 _DEFAULTS = flatten(Settings())
+_LISTS = {key for key, value in _DEFAULTS.items() if isinstance(value, list)} | {"chat.stop"}  # that one may be unset
 
 
 def _assign(config: DictConfig, key: str, value: object) -> None:
@@ -103,7 +104,7 @@ def _assign(config: DictConfig, key: str, value: object) -> None:
         raise InputError(f"There is no setting '{key}'; did you mean '{nearest[0]}'?")
     typed = value
     if isinstance(value, str):
-        if isinstance(_DEFAULTS[key], list):
+        if key in _LISTS:
             typed = [item.strip(" '\"") for item in value.strip("[]").split(",") if item.strip()]
         else:
             typed = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # a user's text is never interpolated

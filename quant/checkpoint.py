@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from conf.errors import InputError
 from quant.layers import StoredFP4, linears, matrix
@@ -25,49 +24,64 @@ def is_fp4(folder: Path) -> bool:
     found = config.get("format") or config.get("quant_algo") or config.get("quant_method")
     if found not in (FORMAT, "NVFP4", "W4A16_NVFP4"):
         raise InputError(f"{folder} is quantised as '{found}': give a dense or an NVFP4 model.")
+    if config.get("transform_config"):
+        raise InputError(
+            f"{folder} has a transform_config, whose rotations Seatrial does not apply: give another model."
+        )
     return True
 
 
-def read_into(model: PreTrainedModel, folder: Path, files: str = "model*.safetensors") -> None:
-    """Fills a model whose parameters are on the meta device. No dense copy of an FP4 layer is made."""
+def read_tensors(folder: Path, files: str = "model*.safetensors") -> tuple[dict[str, Tensor], dict[str, FP4Weight]]:
+    """Returns the dense tensors by name, and the FP4 weights by the name of their layer."""
     tensors: dict[str, Tensor] = {}
     for path in sorted(folder.glob(files)):
         if ".fp16" not in path.name:
             tensors |= load_file(path)
-    if not any("language_model." in name for name in model.state_dict()):  # the text part of a larger model
-        tensors = {name.replace("language_model.", ""): tensor for name, tensor in tensors.items()}
+    weights = {}
+    for layer, _, last in [name.rpartition(".") for name in tensors]:
+        try:
+            if last == "weight_global_scale":
+                packed, divisor = tensors.pop(f"{layer}.weight_packed"), tensors.pop(f"{layer}.{last}")
+            elif last == "weight_scale_2":  # Model Optimizer stores a factor
+                packed, divisor = tensors.pop(f"{layer}.weight"), 1 / tensors.pop(f"{layer}.{last}").float()
+            else:
+                continue
+            weights[layer] = FP4Weight(packed, tensors.pop(f"{layer}.weight_scale"), divisor.float().reshape(1)).check()
+        except (KeyError, ValueError, RuntimeError):
+            raise InputError(f"{folder}: the tensors of {layer} are not one NVFP4 matrix.") from None
+    return tensors, weights
+
+
+def read_into(model: nn.Module, folder: Path, files: str = "model*.safetensors") -> None:
+    """Fills a model whose parameters are on the meta device. No dense copy of an FP4 layer is made."""
+    tensors, weights = read_tensors(folder, files)
     for name, layer in linears(model).items():
-        if weight := _take_fp4(tensors, name):
-            rows, columns = matrix(layer).shape
-            if weight.shape != (rows, columns) or weight.scale.shape != (rows, columns // BLOCK):
+        if weight := weights.get(name):
+            if weight.shape != matrix(layer).shape:
                 raise InputError(f"{folder}: {name} does not have the shape that config.json gives it.")
             model.set_submodule(name, StoredFP4(weight, tensors.pop(f"{name}.bias", None)))
     model.load_state_dict(tensors, strict=False, assign=True)
-    if hasattr(model, "tie_weights"):
-        model.tie_weights()
+    if callable(tie := getattr(model, "tie_weights", None)):
+        tie()
     if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise InputError(f"{folder} lacks {len(missing)} tensors, such as {missing[0]}: fetch it again.")
 
 
-def _take_fp4(tensors: dict[str, Tensor], layer: str) -> FP4Weight | None:
-    if f"{layer}.weight_global_scale" in tensors:
-        packed, divisor = tensors.pop(f"{layer}.weight_packed"), tensors.pop(f"{layer}.weight_global_scale")
-    elif f"{layer}.weight_scale_2" in tensors:  # Model Optimizer stores a factor
-        packed, divisor = tensors.pop(f"{layer}.weight"), 1 / tensors.pop(f"{layer}.weight_scale_2").float()
-    else:
-        return None
-    return FP4Weight(packed, tensors.pop(f"{layer}.weight_scale"), divisor.float().reshape(1))
-
-
 def with_fp4(model: nn.Module, weights: dict[str, FP4Weight]) -> tuple[dict[str, Tensor], dict[str, object]]:
     """Returns a dense model's tensors with `weights` in place of those layers' own, and its `quantization_config`."""
+    tensors = {name: x for name, x in model.state_dict().items() if name.removesuffix(".weight") not in weights}
+    return tensors | stored_tensors(weights), config_without([name for name in linears(model) if name not in weights])
+
+
+def stored_tensors(weights: dict[str, FP4Weight]) -> dict[str, Tensor]:
+    # Siblings share one global scale, and safetensors stores no tensor twice.
+    return {f"{name}.{key}": x.clone() for name, weight in weights.items() for key, x in weight.tensors().items()}
+
+
+def config_without(dense: list[str]) -> dict[str, object]:
+    """Returns the `quantization_config` of a model whose linear layers are in FP4, but for these."""
     from compressed_tensors import quantization as ct  # takes seconds, and replicas never need it
 
-    tensors = model.state_dict()
-    for name, weight in weights.items():
-        del tensors[f"{name}.weight"]
-        # Siblings share one global scale, and safetensors stores no tensor twice.
-        tensors |= {f"{name}.{key}": tensor.clone() for key, tensor in weight.tensors().items()}
     arguments = ct.QuantizationArgs(
         num_bits=4,
         type="float",
@@ -81,18 +95,9 @@ def with_fp4(model: nn.Module, weights: dict[str, FP4Weight]) -> tuple[dict[str,
         config_groups={"group_0": ct.QuantizationScheme(targets=["Linear"], weights=arguments)},
         format=FORMAT,
         quantization_status="compressed",
-        ignore=[name for name in linears(model) if name not in weights],
+        ignore=dense,
     )
-    return tensors, config.model_dump(mode="json")
-
-
-def write(model: PreTrainedModel, weights: dict[str, FP4Weight], folder: Path) -> None:
-    """Writes a transformers model with `weights` in place of those layers' own."""
-    tensors, config = with_fp4(model, weights)
-    model.save_pretrained(folder, state_dict=tensors)
-    path = folder / "config.json"
-    stored = json.loads(path.read_bytes()) | {"quantization_config": config}
-    path.write_text(json.dumps(stored, indent=2))
+    return config.model_dump(mode="json")
 
 
 def expand(model: nn.Module, dense_twin: nn.Module) -> None:

@@ -1,14 +1,16 @@
 """Finds a model's blocks and linear layers, and tells which of them read the same input."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from quant.linear import PackedLinear
 from quant.nvfp4 import FP4Weight
 
 TEXT_STREAM = "encoder_hidden_states"
@@ -32,6 +34,10 @@ class StoredFP4(nn.Module):
     @property
     def fp4(self) -> FP4Weight:
         return FP4Weight(self.weight_packed, self.weight_scale, self.weight_global_scale)
+
+
+class Expert(nn.Module):
+    """Holds the linear layers of one expert in a mixture."""
 
 
 LinearLayer: TypeAlias = nn.Linear | Conv1D | StoredFP4
@@ -65,9 +71,17 @@ class BlockCall:
         return call
 
 
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Returns the part that turns tokens into states. For some families `get_decoder` finds a head, or nothing."""
+    candidates = [model.get_decoder(), *(model.children() if model.can_generate() else ())]
+    inner = next((part for part in candidates if isinstance(part, PreTrainedModel) and part is not model), None)
+    return model if inner is None else decoder_of(inner)
+
+
 def blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """Returns the repeated layers of a transformer, by name: the members of its largest ModuleList."""
-    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    """Returns the repeated layers of a transformer, by name: the members of its decoder's largest ModuleList."""
+    inside = set((decoder_of(model) if isinstance(model, PreTrainedModel) else model).modules())
+    lists = [(name, part) for name, part in model.named_modules() if isinstance(part, nn.ModuleList) and part in inside]
     name, largest = max(lists, key=lambda item: sum(map(torch.numel, item[1].state_dict().values())))
     return {f"{name}.{index}": block for index, block in enumerate(largest)}
 
@@ -83,10 +97,29 @@ def matrix(linear: nn.Module) -> Tensor:
     return weight if isinstance(linear, nn.Linear) else weight.T
 
 
-def sibling_groups(names: Iterable[str]) -> list[list[str]]:
-    """Splits layer names into groups that read the same input, each in the order of `names`."""
+def shape_of(linear: nn.Module) -> tuple[int, ...]:
+    return linear.fp4.shape if isinstance(linear, StoredFP4) else tuple(matrix(linear).shape)
+
+
+@torch.no_grad()
+def only_multiplies(linear: nn.Module) -> bool:
+    """Returns whether a kernel can stand in for the layer. A subclass of Linear may do more, as some routers do."""
+    if not isinstance(linear, nn.Linear) or isinstance(linear, PackedLinear) or linear.weight.is_meta:
+        return True
+    if type(linear).forward is nn.Linear.forward:
+        return True
+    x = torch.linspace(-1, 1, 2 * linear.in_features).to(linear.weight).view(2, -1)
+    try:
+        found, expected = linear(x).float(), nn.functional.linear(x, linear.weight, linear.bias).float()
+        return found.shape == expected.shape and bool((found - expected).norm() <= 0.01 * expected.norm())
+    except (AttributeError, IndexError, RuntimeError, TypeError):
+        return False
+
+
+def sibling_groups(layers: Mapping[str, nn.Module]) -> list[list[str]]:
+    """Splits the layers' names into groups that read the same input, each in the order of `layers`."""
     groups = defaultdict(list)
-    for name in names:
+    for name, layer in layers.items():
         parent, _, leaf = name.rpartition(".")
-        groups[parent, next((family for family in SIBLINGS if leaf in family), leaf)].append(name)
+        groups[parent, next((family for family in SIBLINGS if leaf in family), leaf), shape_of(layer)[1]].append(name)
     return list(groups.values())

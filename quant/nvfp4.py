@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quant.checks import check, require
+
 BLOCK = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 VALUES = MAGNITUDES + tuple(-magnitude for magnitude in MAGNITUDES)  # by code: bit 3 is the sign
@@ -20,6 +22,15 @@ class FP4Weight:
     packed: Tensor  # uint8 [N, K/2], the even column in the low nibble
     scale: Tensor  # float8_e4m3fn [N, K/16]
     global_scale: Tensor  # float32 [1]
+
+    def check(self) -> "FP4Weight":
+        """Returns itself, if its tensors have the types and shapes that the kernels count on."""
+        (rows, half), device = self.packed.shape, self.packed.device
+        require(rows and half and 2 * half % BLOCK == 0, "an FP4 matrix needs rows, of a multiple of 16 weights")
+        check("the packed weights", self.packed, (rows, half), torch.uint8, device)
+        check("the scales", self.scale, (rows, 2 * half // BLOCK), torch.float8_e4m3fn, device)
+        check("the global scale", self.global_scale, (1,), torch.float32, device)
+        return self
 
     @classmethod
     def from_values(cls, values: Tensor, scale: Tensor, global_scale: Tensor) -> "FP4Weight":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from quant.layers import LinearLayer, StoredFP4, linears, matrix, sibling_groups
+from quant.layers import LinearLayer, linears, matrix, only_multiplies, shape_of, sibling_groups
 from quant.linear import PackedLinear
 
 Pack = Callable[[Sequence[LinearLayer]], nn.Linear | None]  # one layer with the rows of several, or None to keep them
@@ -33,14 +33,16 @@ def to_kernels(module: nn.Module, pack: Pack, *, fuse: bool) -> None:
 
     `fuse` joins siblings into one matrix multiplication. Such a model takes no adapter and no backward pass.
     """
-    names = list(linears(module))
-    for group in sibling_groups(names) if fuse else [[name] for name in names]:
+    found = {name: x for name, x in linears(module).items() if not isinstance(x, PackedLinear) and only_multiplies(x)}
+    groups = sibling_groups(found) if fuse else [[name] for name in found]
+    del found  # each dense layer is freed as soon as it is packed
+    for group in groups:
         layers = [module.get_submodule(name) for name in group]
         if len({(type(layer), layer.bias is None) for layer in layers}) > 1:
             for name, layer in zip(group, layers, strict=True):
                 module.set_submodule(name, pack([layer]) or layer)
         elif packed := pack(layers):
-            widths = [len(x.weight_packed if isinstance(x, StoredFP4) else matrix(x)) for x in layers]
+            widths = [shape_of(layer)[0] for layer in layers]
             pending: dict[int, tuple[Tensor, Tensor]] = {}
             for index, name in enumerate(group):
                 module.set_submodule(name, Sibling(packed, widths, index, pending) if group[1:] else packed)

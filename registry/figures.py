@@ -55,6 +55,7 @@ class Figures(TypedDict, total=False):
     footprint: Mapping[str, object]  # the fields of `modeling.backends.placement.Footprint`
     shared_base: str  # the hash of the base's files, where its replicas are shared
     fidelity: Mapping[str, object]  # the fields of its kind's `Fidelity`, and how it was quantised
+    proof: Mapping[str, object]  # the fields of `modeling.kinds.proof.Proof`
     quality: dict[str, float]
     gpus: float  # each replica's share of a GPU
     shortcuts: dict[str, str]

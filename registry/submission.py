@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TypedDict
 
 from conf.load import restore
-from conf.migrations import current_key
+from conf.migrations import BEFORE_THE_KEY, current_key
 from conf.schema import Settings, StoredSettings
 from registry.figures import Figures
 
@@ -54,7 +54,7 @@ NEXT: dict[Status, set[Status]] = {
 @functools.lru_cache(maxsize=1024)
 def _restored(stored: str) -> Settings:
     """Restores settings once. That takes tens of milliseconds, and each request of a first check reads a new row."""
-    return restore(json.loads(stored))
+    return restore(BEFORE_THE_KEY | json.loads(stored))
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before any import reads them: no test contacts anything beyond loopback, or touches the user's state.
@@ -23,6 +24,10 @@ from train.run.plan import (
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each load of a model collects garbage, and would spend a third of a second on the imported modules
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from apps import plots
@@ -36,7 +36,7 @@ def _export(model: str, settings: Settings) -> Export:
     given = settings.data.train and Samples.split(sample_inputs(source, kind, settings))
     samples = given or read_samples(source.folder, kind)
     vary = traffic_of(kind).vary if kind in served_kinds() else None
-    return Export(source, kind, samples, vary=vary, activations=settings.engine.activations)
+    return Export(source, kind, samples, vary=vary, settings=settings)
 
 
 def quantize(model: str, out: str, settings: Settings) -> Result:
@@ -49,15 +49,20 @@ def quantize(model: str, out: str, settings: Settings) -> Result:
     row = [*(f"{value:.4g}" if isinstance(value, float) else value for value in figures.values()), mebibytes(size)]
     reasons = report.quantization.dense_layers if report.quantization else {}
     dense = [f"{name} stays in BF16: {why}." for name, why in reasons.items()]
-    data = {"model": str(folder), "fidelity": fidelity, "size_bytes": size}
+    data = {
+        "model": str(folder),
+        "fidelity": fidelity,
+        "size_bytes": size,
+        "proof": report.proof and asdict(report.proof),
+    }
     return Result(data, [table([*figures, "size"], [row]), *dense, f"The model is in {folder}."])
 
 
 def export(model: str, out: str, settings: Settings) -> Result:
     machine.claim(settings.engine.threads)
     check_free(folder := Path(out).expanduser().absolute())
-    _export(model, settings).to_bf16(folder)
-    return Result({"model": str(folder)}, [f"The model is in {folder}."])
+    proof = _export(model, settings).to_bf16(folder)
+    return Result({"model": str(folder), "proof": proof and asdict(proof)}, [f"The model is in {folder}."])
 
 
 def bench(model: str, settings: Settings) -> Result:

@@ -1,6 +1,7 @@
 """What a reply asks of the sampler, and what it gets back. No tensors here."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 NOT_FINITE = -1  # in place of a token, where the logits were not finite
@@ -17,6 +18,7 @@ class Sampling:
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Draw:
     counts: Counter[int]  # of the reply's tokens so far
     uniform: float  # in [0, 1): it picks among the candidates, in the order of their ids
     top_logprobs: int | None = None  # how many of the likeliest tokens to report; None for no log-probabilities at all
+    prompt: Collection[int] = ()
+
+    def repeated(self) -> list[int]:
+        """Returns the tokens that `repetition_penalty` applies to."""
+        return [] if self.sampling.repetition_penalty == 1 else list({*self.prompt, *self.counts})
 
     def penalties(self) -> dict[int, float]:
         presence, frequency = self.sampling.presence_penalty, self.sampling.frequency_penalty

@@ -1,6 +1,7 @@
 """A shortcut proves itself at load, against the plain path on the user's own model and device, or it stays off."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -25,6 +26,18 @@ def check_close(found: Tensor, expected: Tensor, exact: bool = False, tolerance:
     if not error <= (EXACT if exact else tolerance):
         raise DisagreementError(f"it differs from the plain path by {error:.2g}")
     return error
+
+
+def typical_error(found: Tensor, expected: Tensor) -> float:
+    """Returns the relative error of the median row [rows, values], since rounding may send a token to another expert.
+
+    A row's error is that of its length or of its peak, whichever is larger: one wrong logit hardly moves the length.
+    """
+    if found.shape != expected.shape or not found.isfinite().all():
+        return math.inf
+    found, expected = (x - x.mean(-1, keepdim=True) for x in (found.float().cpu(), expected.float().cpu()))
+    errors = [(found - expected).norm(p, -1) / expected.norm(p, -1).clamp(min=1e-30) for p in (2, math.inf)]
+    return errors[0].maximum(errors[1]).median().item()
 
 
 class Shortcuts:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from modeling.kinds.base import Fidelity
+from modeling.kinds.proof import Proof
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class GateReport:
     fidelity: Fidelity
     quantization: Quantization | None  # None for weights that came in FP4 already
     kept_dense: KeptDense | None = None
+    proof: Proof | None = None
 
     def to_json(self) -> dict[str, object]:
         report = asdict(self.fidelity) | (asdict(self.quantization) if self.quantization else {"method": "stored"})

@@ -5,11 +5,13 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
+
 from conf.errors import CheckError, InputError
-from conf.schema import EngineSettings, QuantSettings
+from conf.schema import EngineSettings, QuantSettings, Settings
 from modeling.backends.select import default_backend
 from modeling.export import gate
 from modeling.export.reload import record_examples
@@ -20,6 +22,7 @@ from modeling.folder.manifest import FILE, Manifest
 from modeling.folder.source import BASE, Source, stored_source
 from modeling.kinds.base import Fidelity, Kind, Model
 from modeling.kinds.lookup import batches, kind_named, load_model, outputs, uncached
+from modeling.kinds.proof import Proof, prove_folder
 from modeling.kinds.samples import Samples, shipped_samples
 from quant import checkpoint
 from quant.nvfp4 import FP4Weight
@@ -51,16 +54,18 @@ class Export:
     add_companions: Callable[[Path], None] = lambda folder: None
     base_apart: bool = False  # the base gets a folder of its own, which is the same whatever the adapter
     vary: gate.Vary | None = None  # gives the gate more requests than the samples hold
-    activations: str = "bf16"  # those that the FP4 model will be served with
+    settings: Settings = field(default_factory=Settings)  # those that the model will be served with
     own_gate_rows: Sequence[GateRow] = ()  # they replace those of the source
 
-    def to_bf16(self, out: Path) -> None:
+    def to_bf16(self, out: Path) -> Proof | None:
         with _new_folder(out) as folder:
             if self.base_apart:
                 self._base(folder)._write_bf16(folder / BASE)
+                proof = self._prove_as_written(folder)
             else:
-                self._write_bf16(folder)
+                proof = self._write_bf16(folder)
             self._seal(folder)
+        return proof
 
     def to_fp4(self, out: Path, settings: QuantSettings) -> GateReport:
         """Writes the FP4 folder. If the model fails the gate, it raises CheckError and leaves no `out`."""
@@ -75,6 +80,7 @@ class Export:
                 dense, quantized = self._write_fp4(folder, settings)
             report = self._pass_gate(dense, quantized, folder, settings)
             del dense
+            report = replace(report, proof=self._prove_as_written(folder))
             self._seal(folder)
         return report
 
@@ -112,8 +118,25 @@ class Export:
     def _kind(self) -> Kind:
         return kind_named(self.kind)
 
-    def _write_bf16(self, folder: Path) -> None:
-        self._kind.write(self.source, self._kind.dense(self.source).bfloat16(), {}, folder)
+    def _write_bf16(self, folder: Path) -> Proof | None:
+        """Writes the merged model, and holds it against the source as its own library computes that."""
+        distance, dense = self._kind.distance(self.source, self.settings), self._kind.dense(self.source)
+        # A model in BF16 may keep some tensors in FP32, such as a router's biases.
+        is_narrow = next(dense.parameters()).dtype == torch.bfloat16
+        self._kind.write(self.source, dense if is_narrow else dense.bfloat16(), {}, folder)
+        del dense
+        return prove_folder(self._kind, folder, distance, self.settings)
+
+    def _prove_as_written(self, folder: Path) -> Proof | None:
+        """Holds the folder against what its own library makes of the same folder."""
+        proof = prove_folder(
+            self._kind, folder, self._kind.distance(stored_source(folder), self.settings), self.settings
+        )
+        if self.base_apart and proof and proof.plain_because:
+            raise InputError(
+                f"The model cannot share its base, since {proof.plain_because}: set chat.share_base=false."
+            )
+        return proof
 
     def _base(self, folder: Path) -> "Export":
         """Writes all that is not the base to `folder`. The base is calibrated on the text that ships with Seatrial."""
@@ -141,9 +164,10 @@ class Export:
             if (tokens := tokens + sum(encoded.tokens for encoded in batch)) >= settings.calibration_tokens:
                 break
 
-        left_dense = dense_layers(hf_model := kind.stored(source), settings.keep_dense)
-        run = kind.calibration(source, hf_model, dense, chosen, backend)
-        candidates = quantize(hf_model, run, methods, list(left_dense), backend)
+        hf_model, unstorable = kind.quantizable(source)
+        left_dense = dense_layers(hf_model, settings.keep_dense, unstorable)
+        hessians = kind.hessians(source, hf_model, dense, chosen, backend)
+        candidates = quantize(hf_model, hessians, methods, list(left_dense), backend)
         if not candidates[methods[0]]:
             raise InputError(f"No layer of {self.source.base} can be quantised: {next(iter(left_dense.values()))}.")
 
@@ -158,7 +182,7 @@ class Export:
         return Quantized(candidates[method], Quantization(method, errors, tokens, left_dense))
 
     def _load(self, folder: Path, activations: str | None = None) -> Model:
-        return load_model(stored_source(folder), self.kind, uncached(activations or self.activations))
+        return load_model(stored_source(folder), self.kind, uncached(activations or self.settings.engine.activations))
 
     def _seal(self, folder: Path) -> None:
         self.samples.write(folder)

@@ -52,6 +52,12 @@ def loop_count(config: PreTrainedConfig) -> int:
     return getattr(config, "total_ut_steps", 1)
 
 
+def max_positions(config: PreTrainedConfig, default: int) -> int:
+    """Returns the longest path that a model takes, or `default` if it has no limit."""
+    keys = "max_position_embeddings", "max_seq_len", "max_target_positions"
+    return next((most for key in keys if isinstance(most := getattr(config, key, None), int) and most > 0), default)
+
+
 def window_of(attention: Any) -> int | None:
     """Returns the sliding window of a layer's attention module."""
     owner = attention.config if family_of(attention.config).window_in_config else attention

@@ -18,13 +18,23 @@ from modeling.folder.confinement import check_path, check_references
 from modeling.folder.manifest import Manifest, read_manifest, sha256
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS, PIPELINE_INDEX = "adapter_config.json", "adapter_model.safetensors", "model_index.json"
+GENERATION_CONFIG = "generation_config.json"
+PLAIN_PATH = "plain_path.txt"  # in a folder whose model failed its proof with our shortcuts; it holds the cause
 BASE = "base"  # the folder for the weights, inside one that keeps its adapter apart from them
 SHIPPED, BASES = "seatrial:", Path(conf.__file__).parent / "bases"  # shapes without weights
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # The default base, at the commit that its settings were tuned on. Once cached, a commit needs no network.
 _PINNED = {ModelSettings.base: "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
 _WANTED = ["*.json", "*.jsonl", "*.jinja", "*.txt", "*.model", "*.safetensors"]  # never code or pickles
-_TOKENIZER = "tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"
+_TOKENIZER = (
+    "tokenizer*",
+    "vocab*",
+    "merges.txt",
+    "*.model",
+    "*_tokens*.json",
+    "chat_template.*",
+    "*processor_config.json",
+)
 _UNWANTED = ["*/*", "consolidated*"]
 
 
@@ -35,10 +45,16 @@ class Source:
     base: str
     base_revision: str
     manifest: Manifest | None
+    forced_plain: bool = False
 
     @property
     def adapter(self) -> Path | None:
         return self.folder if (self.folder / ADAPTER_CONFIG).exists() else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Returns whether the model must compute with its library's own code alone."""
+        return self.forced_plain or (self.folder / PLAIN_PATH).exists()
 
     @property
     def network(self) -> Path:
@@ -61,6 +77,11 @@ class Source:
         for pattern in _TOKENIZER:
             for path in self.folder_with("tokenizer_config.json").glob(pattern):
                 shutil.copyfile(path, to / path.name)
+
+    def copy_file(self, name: str, to: Path) -> None:
+        """Copies a file that a model need not have."""
+        if (path := self.folder_with(name) / name).exists():
+            shutil.copyfile(path, to / name)
 
 
 def stored_source(folder: Path) -> Source:

@@ -1,5 +1,6 @@
 """What the pipeline, the quantiser and the benchmark need from a kind of model."""
 
+import functools
 import math
 import statistics
 from abc import ABC, abstractmethod
@@ -17,6 +18,7 @@ from modeling.backends.base import Backend
 from modeling.backends.placement import Footprint
 from modeling.folder.source import Source
 from modeling.kinds.request import Piece
+from quant.calibration import Hessians, block_by_block
 from quant.nvfp4 import FP4Weight
 
 
@@ -89,6 +91,9 @@ class Measure:
     of_model: Callable[[Any, Any, Any], float] | None = None  # takes the loaded model, the request and the label
 
 
+# How far a loaded model's outputs are from its library's, as a relative error. The flag says whether it will be served.
+Distance = Callable[[Any, bool], float]
+
 ModelT = TypeVar("ModelT", bound=Model)
 EncodedT = TypeVar("EncodedT", bound=Encoded)
 
@@ -114,6 +119,10 @@ class Kind(ABC, Generic[ModelT, EncodedT]):
         """Loads the model as a replica does, under its submission's settings."""
         return self.load(source, settings.engine, backend)
 
+    def distance(self, source: Source, settings: Settings) -> Distance | None:
+        """Asks the model's own library about a few inputs. A kind that only calls that library needs no proof."""
+        return None
+
     def footprint(self, source: Source) -> Footprint:
         """Loads no weights. A folder's companions count too."""
         files = {path for folder in (source.folder, source.weights) for path in folder.rglob("*.safetensors")}
@@ -134,6 +143,10 @@ class Kind(ABC, Generic[ModelT, EncodedT]):
     @abstractmethod
     def stored(self, source: Source) -> PreTrainedModel:
         """Returns the library's module as it is stored: frozen, on the CPU and without its adapter."""
+
+    def quantizable(self, source: Source) -> tuple[PreTrainedModel, dict[str, str]]:
+        """Returns the stored module as the quantiser sees it, and why any of its layers cannot be stored in FP4."""
+        return self.stored(source), {}
 
     @abstractmethod
     def dense(self, source: Source) -> PreTrainedModel:
@@ -160,3 +173,15 @@ class Kind(ABC, Generic[ModelT, EncodedT]):
 
         `dense` is the loaded model.
         """
+
+    def hessians(
+        self,
+        source: Source,
+        hf_model: PreTrainedModel,
+        dense: ModelT,
+        batches: Sequence[Sequence[EncodedT]],
+        backend: Backend,
+    ) -> Hessians:
+        """Returns what gathers the layers' inputs. By default each block runs by itself, through `calibration`."""
+        run = self.calibration(source, hf_model, dense, batches, backend)
+        return functools.partial(block_by_block, hf_model, run, backend)

@@ -1,19 +1,32 @@
 """LoRA adapters, through PEFT."""
 
+import json
+import re
+import warnings
 from pathlib import Path
 
 import peft
+import torch
 from peft import PeftModel
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from conf.errors import InputError
 from conf.schema import ModelSettings
-from modeling.folder.source import ADAPTER_WEIGHTS, Source
+from modeling.folder.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from modeling.network import experts, vocabulary
 from modeling.private.peft_api import set_dropout, with_fast_lora
-from modeling.private.transformers_api import forget_tied_weights
-from quant.layers import blocks, linears
+from modeling.private.transformers_api import set_tied_weights
+from quant.layers import blocks, linears, only_multiplies
+
+PLAIN_TENSOR = re.compile(r"(?!.*\.experts\.).*\.\d+\..*\.lora_[AB]\.weight|.*\.score\.weight")
+# These change the base before training, by chance or by data that the adapter does not hold.
+LOST_BASES = "pissa_niter", "corda", "astra", "loftq", "lora_ga"
+MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"  # PEFT puts no adapter on their `out_proj`
+# These work through PEFT's own `forward` or `generate`, and not inside the layers.
+WRAPPING_METHODS, WRAPPING_OPTIONS = ("ADAPTION_PROMPT", "POLY", "XLORA"), ("alora_invocation_tokens", "arrow_config")
 
 
 class Trainable:
@@ -21,17 +34,24 @@ class Trainable:
 
     def __init__(self, model: PreTrainedModel, settings: ModelSettings, base: Source) -> None:
         task = _task_of(model)
+        self._saves_embeddings = False
         if base.adapter:
+            self._saves_embeddings = isinstance(model, PreTrainedModel) and bool(
+                vocabulary.saved_rows(model, base.adapter)
+            )
             self._adapted = attach(model, base.adapter, training_for=task)
         else:
-            config = peft.LoraConfig(
-                r=settings.lora_rank,
-                lora_alpha=settings.lora_alpha,
-                lora_dropout=settings.lora_dropout,
-                target_modules=[name for prefix, block in blocks(model).items() for name in linears(block, prefix)],
-                task_type=task,
-            )
-            self._adapted = with_fast_lora(peft.get_peft_model(model, config)).eval()
+            with experts.hidden(model):
+                layers = {n: x for prefix, block in blocks(model).items() for n, x in linears(block, prefix).items()}
+                config = peft.LoraConfig(
+                    r=settings.lora_rank,
+                    lora_alpha=settings.lora_alpha,
+                    lora_dropout=settings.lora_dropout,
+                    target_modules=[name for name, layer in layers.items() if _takes_lora(model, name, layer)],
+                    task_type=task,
+                )
+                self._adapted = with_fast_lora(peft.get_peft_model(model, config))
+            self._adapted.eval()
         config = self._adapted.active_peft_config
         config.base_model_name_or_path = base.base
         config.revision = None if base.base_revision.startswith("sha256:") else base.base_revision
@@ -41,8 +61,13 @@ class Trainable:
         set_dropout(self._adapted, mode)
 
     def save(self, folder: Path) -> None:
-        self._adapted.save_pretrained(folder, save_embedding_layers=False)
+        self._adapted.save_pretrained(folder, save_embedding_layers=self._saves_embeddings)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+
+
+def _takes_lora(model: PreTrainedModel, name: str, layer: nn.Module) -> bool:
+    is_refused = name.endswith(".out_proj") and getattr(model.config, "model_type", None) in MAMBAS
+    return only_multiplies(layer) and not is_refused
 
 
 def _task_of(model: PreTrainedModel) -> str | None:
@@ -51,43 +76,102 @@ def _task_of(model: PreTrainedModel) -> str | None:
     return "CAUSAL_LM" if isinstance(model, GenerationMixin) else None
 
 
+def read_config(folder: Path) -> peft.PeftConfig:
+    """Refuses, by name, an adapter that could not give here what it gave in training."""
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}: save the adapter as safetensors.")
+    try:
+        config = peft.PeftConfig.from_pretrained(folder)
+        safe_open(folder / ADAPTER_WEIGHTS, "pt")
+    except (KeyError, TypeError, ValueError, ImportError, SafetensorError) as error:
+        raise InputError(f"The adapter in {folder} does not load: {_one_line(error)}.") from None
+    method = peft.PeftType(config.peft_type).value
+    if config.is_prompt_learning or method in WRAPPING_METHODS:
+        raise InputError(f"The adapter in {folder} is of the method {method}, which is not supported: use LoRA.")
+    if options := [option for option in WRAPPING_OPTIONS if getattr(config, option, None)]:
+        raise InputError(f"The adapter in {folder} has {options[0]}, which is not supported: use LoRA without it.")
+    if str(start := getattr(config, "init_lora_weights", "")).lower().startswith(LOST_BASES):
+        raise InputError(
+            f"The adapter in {folder} has init_lora_weights={start}, so the base that it was trained on cannot be "
+            "rebuilt: save it with path_initial_model_for_weight_conversion, or merged."
+        )
+    config.base_model_name_or_path = None  # or PEFT warns that the hub's name has become a folder's
+    return config
+
+
+def beyond_plain_lora(folder: Path | None) -> str | None:
+    """Names what needs the base's dense weights, or changes them. Plain LoRA on the blocks goes onto packed layers."""
+    if folder is None:
+        return None
+    read_config(folder)
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    plain: dict[str, list[object]] = {
+        "peft_type": ["LORA"],
+        "init_lora_weights": [True, False, "gaussian", None],
+        "layer_replication": [None],
+    }
+    if keys := [key for key, values in plain.items() if config.get(key) not in values]:
+        return f"has {keys[0]}={config[keys[0]]}"
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+        return next((f"holds {name}" for name in file.keys() if not PLAIN_TENSOR.fullmatch(name)), None)  # noqa: SIM118
+
+
 def attach(model: PreTrainedModel, folder: Path, training_for: str | None = None) -> PeftModel:
     """Loads a saved adapter. Every tensor must be used and every target filled; PEFT itself only warns.
 
     It is frozen, unless `training_for` names a task of PEFT's. A new task may bring a new head.
     """
-    if not (folder / ADAPTER_WEIGHTS).exists():
-        raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}: save the adapter as safetensors.")
-    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    config, tensors = read_config(folder), load_file(folder / ADAPTER_WEIGHTS)
+    new_head = training_for == "SEQ_CLS" and config.task_type != "SEQ_CLS"
+    config.task_type, config.inference_mode = training_for or config.task_type, not training_for
     if isinstance(model, PreTrainedModel):
-        _untie_if_adapted(model, list(tensors))
+        vocabulary.fit(model, folder)
     try:
-        config = peft.PeftConfig.from_pretrained(folder)
-        config.base_model_name_or_path = None  # or PEFT warns that the hub's name has become a folder's
-        new_head = training_for == "SEQ_CLS" and config.task_type != "SEQ_CLS"
-        config.task_type, config.inference_mode = training_for or config.task_type, not training_for
-        adapted = peft.get_peft_model(model, config)
-        initial = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-        if new_head:
-            tensors |= {name: tensor for name, tensor in initial.items() if name.endswith(".score.weight")}
-        needed = set(initial)
-        allowed = needed | set(adapted.state_dict())  # adapters on embeddings carry those embeddings along
-        if wrong := sorted(needed - set(tensors)) or sorted(set(tensors) - allowed):
-            verb = "lacks" if wrong[0] in needed else "has no place for"
-            raise ValueError(f"it {verb} {len(wrong)} tensors, such as {wrong[0]}")
-        peft.set_peft_model_state_dict(adapted, tensors)
-    except (ValueError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"The adapter in {folder} does not fit its base: {cause}.") from None
+        with experts.hidden(model), warnings.catch_warnings(action="ignore"):  # its advice is for whoever trained it
+            adapted = peft.get_peft_model(model, config)
+            initial = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            if new_head:
+                tensors |= {name: tensor for name, tensor in initial.items() if name.endswith(".score.weight")}
+            lacking = sorted(initial.keys() - tensors.keys())
+            result = peft.set_peft_model_state_dict(adapted, tensors)  # it renames those of earlier versions
+        if lacking and any(".default" in name for name in result.missing_keys):
+            raise ValueError(f"it lacks {len(lacking)} tensors, such as {lacking[0]}")
+        if spare := sorted(result.unexpected_keys):
+            raise ValueError(f"it has no place for {len(spare)} tensors, such as {spare[0]}")
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"The adapter in {folder} does not fit its base: {_one_line(error)}.") from None
     return with_fast_lora(adapted if training_for else adapted.requires_grad_(False)).eval()
 
 
-def _untie_if_adapted(model: PreTrainedModel, names: list[str]) -> None:
-    """Unties the head if it is adapted. Merging would add its update to the embeddings, and theirs to the head."""
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is None or head.weight is not embedding.weight:
-        return
-    tied = [name for name, module in model.named_modules() if module in (head, embedding)]
-    if any(f".{module}." in name for module in tied for name in names):
-        head.weight = nn.Parameter(embedding.weight.detach().clone())
-        forget_tied_weights(model)
+def merged(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    """Returns the model with the adapter in its weights. Layers that shared a matrix may each get another update."""
+    ties = dict(getattr(model, "all_tied_weights_keys", {}))
+    adapted, seen = attach(model, folder), set[int]()
+    for module in (part for part in model.modules() if isinstance(part, nn.Linear | nn.Embedding)):
+        if module.weight.data_ptr() in seen:
+            module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
+        seen.add(module.weight.data_ptr())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = adapted.merge_and_unload()
+    except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+        method = peft.PeftType(adapted.active_peft_config.peft_type).value
+        raise InputError(f"PEFT cannot merge the {method} adapter in {folder}: {_one_line(error)}.") from None
+    if ties:
+        _tie_if_still_equal(model, ties)
+    return model
+
+
+def _tie_if_still_equal(model: PreTrainedModel, ties: dict[str, str]) -> None:
+    pairs = ties.items()
+    if all(torch.equal(model.get_parameter(copy), model.get_parameter(origin)) for copy, origin in pairs):
+        for copy, origin in pairs:
+            owner, _, name = copy.rpartition(".")
+            setattr(model.get_submodule(owner), name, model.get_parameter(origin))
+        set_tied_weights(model, ties)
+    else:
+        set_tied_weights(model, {})
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".")

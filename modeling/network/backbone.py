@@ -31,8 +31,12 @@ class Hidden:
 
 
 class Backbone(nn.Module):
-    def __init__(self, decoder: PreTrainedModel, backend: Backend, share_prefixes: bool = True) -> None:
+    def __init__(
+        self, decoder: PreTrainedModel, backend: Backend, share_prefixes: bool = True, pads: bool = True
+    ) -> None:
+        """Paths that share no prefix run as one padded batch, or without `pads` one at a time."""
         super().__init__()
+        self._pads = pads
         self.decoder, self.backend, self.device = decoder, backend, backend.device
         self._decoder = Decoder(decoder, backend.device)
         self.shares_prefixes = share_prefixes and takes_trees(decoder.config)
@@ -93,7 +97,7 @@ class Backbone(nn.Module):
         `unshared` computes a shared prefix once for each path. `loops` asks for the states after each loop.
         """
         if not self.shares_prefixes:
-            return self._plain(paths, loops)
+            return self._padded(paths, loops) if self._pads else self._one_by_one(paths, loops)
         tree = pack(paths, unshared)
         if self._inference and not loops:
             if not self.cache:
@@ -120,12 +124,18 @@ class Backbone(nn.Module):
         batch = Batch.of(pack(probe_paths(self.decoder.config.vocab_size)))
         return self._decoder.states(batch, TreePass(TiledAttention(batch, self.device)))
 
-    def _plain(self, paths: Sequence[Path], loops: bool) -> Hidden:
+    def _one_by_one(self, paths: Sequence[Path], loops: bool) -> Hidden:
+        ends = np.cumsum([len(path) for path in paths])
+        states = torch.cat([self._padded([path], loops).states for path in paths])
+        return Hidden(states, np.split(np.arange(ends[-1]), ends[:-1]))
+
+    def _padded(self, paths: Sequence[Path], loops: bool) -> Hidden:
         lengths = np.array([len(path) for path in paths])
         mask = np.arange(lengths.max()) < lengths[:, None]
         tokens = np.zeros(mask.shape, dtype=np.int64)
         tokens[mask] = np.concatenate(paths)
         self.count(int(lengths.sum()))
-        output = self.decoder(self.backend.tensor(tokens), attention_mask=self.backend.tensor(mask), use_cache=False)
+        inputs = {"input_ids": self.backend.tensor(tokens), "attention_mask": self.backend.tensor(mask).long()}
+        output = self.decoder(**inputs, use_cache=False)
         rows = [index * mask.shape[1] + np.arange(length) for index, length in enumerate(lengths)]
         return Hidden(last_states(output, loops), rows)

@@ -9,20 +9,21 @@ import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, TokenizersBackend
 
-from conf.errors import InputError
+from conf.errors import InputError, shortage
 from conf.schema import EngineSettings
 from modeling.backends import machine
 from modeling.backends.base import Backend
 from modeling.backends.cpu.backend import CpuBackend
 from modeling.families import looped
+from modeling.families.table import takes_trees
 from modeling.folder.source import Source
-from modeling.network import adapter
+from modeling.network import adapter, experts, fp4
 from modeling.network.backbone import Backbone
 from modeling.private.transformers_api import decision_model_loader, drop_named_kernels, published_decision_configs
 from quant import checkpoint
-from quant.layers import blocks
+from quant.layers import blocks, decoder_of
 from quant.swap import to_kernels
 
 transformers.logging.disable_progress_bar()
@@ -34,15 +35,19 @@ looped.register()
 class Network:
     hf_model: PreTrainedModel  # the transformers model, with its own head
     backbone: Backbone
+    is_plain: bool = False  # it computes with its library's own code alone
 
 
 def load_tokenizer(source: Source) -> TokenizersBackend:
     try:
-        return transformers.AutoTokenizer.from_pretrained(
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
             source.folder_with("tokenizer_config.json"), trust_remote_code=False
         )
     except (OSError, ValueError) as error:
         raise InputError(f"{source.folder} has no tokenizer that loads: {_first_line(error)}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"{source.folder} has a {type(tokenizer).__name__}: give a tokenizer with a tokenizer.json.")
+    return tokenizer
 
 
 def load_config(source: Source, classifier: bool = False) -> PreTrainedConfig:
@@ -73,10 +78,11 @@ def is_classifier(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-def load_weights(source: Source, classifier: bool = False) -> PreTrainedModel:
+def load_weights(source: Source, classifier: bool = False, expand: bool = False) -> PreTrainedModel:
     """Loads the frozen model as it is stored, on the CPU and without its adapter.
 
     As a `classifier`, a language model gets a new head with one output, for an adapter to fill.
+    `expand` turns FP4 layers into dense ones.
     """
     config = load_config(source, classifier)
     CpuBackend().check_room(source.weights)
@@ -87,18 +93,30 @@ def load_weights(source: Source, classifier: bool = False) -> PreTrainedModel:
             config.num_labels, optional = 1, {"score.weight"}
     elif config.model_type == "jev":
         loader = decision_model_loader()
+
+    def load(loader: type[PreTrainedModel], folder: Path | None, **options: object) -> PreTrainedModel:
+        options |= {"use_safetensors": True, "trust_remote_code": False}
+        # Seatrial reads generation_config.json itself. transformers refuses to save some that it has loaded.
+        model, info = loader.from_pretrained(
+            folder, output_loading_info=True, generation_config=GenerationConfig(), **options
+        )
+        if missing := sorted(set(info["missing_keys"]) - optional):
+            raise InputError(f"{source.base} lacks {len(missing)} tensors, such as {missing[0]}.")
+        return model
+
     try:
-        if checkpoint.is_fp4(source.weights):
-            if classifier:
-                raise InputError(f"{source.base} is in FP4, and a reward model must be dense.")
-            model = empty_model(config)
-            checkpoint.read_into(model, source.weights)
+        if not checkpoint.is_fp4(source.weights):
+            model = load(loader, source.weights, config=config, dtype="auto")
+        elif classifier:
+            raise InputError(f"{source.base} is in FP4, and a reward model must be dense.")
         else:
-            options = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False}
-            model, info = loader.from_pretrained(source.weights, config=config, output_loading_info=True, **options)
-            if missing := sorted(set(info["missing_keys"]) - optional):
-                raise InputError(f"{source.base} lacks {len(missing)} tensors, such as {missing[0]}.")
-    except (SafetensorError, OSError) as error:
+            empty = empty_model(config)
+            loader = loader if config.model_type == "jev" else type(empty)
+            options = {"config": empty.config, "dtype": empty.config.dtype or torch.bfloat16}
+            model = fp4.read(empty, source.weights, lambda x: load(loader, None, state_dict=x, **options), expand)
+    except (SafetensorError, OSError, RuntimeError) as error:
+        if shortage(error):
+            raise
         raise InputError(f"The weights in {source.weights} do not load: {_first_line(error)}") from None
     if "score.weight" in optional:
         model.score = nn.Linear(model.score.in_features, 1, bias=False, dtype=torch.float32)
@@ -111,6 +129,8 @@ def place(decoder: nn.Module, backend: Backend, engine: EngineSettings, fuse: bo
     skipped = {part for block in blocks(decoder).values() for part in block.modules()} if skip_blocks else set()
     widen = backend.computes_in_fp32(engine)
     if not skip_blocks:
+        if widen:  # or they would take twice the memory
+            experts.split_all(decoder)
         dtype = torch.float32 if widen else next(decoder.parameters()).dtype
         for block in blocks(decoder).values():
             to_kernels(block, lambda layers: backend.linear(layers, engine, dtype), fuse=fuse)
@@ -130,10 +150,21 @@ def _own_tensors(module: nn.Module) -> Iterable[Tensor]:
     return *module.parameters(recurse=False), *module.buffers(recurse=False)
 
 
+def place_unpacked(decoder: nn.Module, backend: Backend, engine: EngineSettings) -> None:
+    """Moves `decoder` to the backend's device with its own layers, which an unusual adapter and the plain path need."""
+    decoder.to(backend.device, torch.float32 if backend.computes_in_fp32(engine) else None)
+
+
+def packs(source: Source) -> bool:
+    """Returns whether the model's linear layers get the backend's kernels. If not, FP4 weights are expanded."""
+    return not (source.is_plain or adapter.beyond_plain_lora(source.adapter))
+
+
 def load_network(source: Source, backend: Backend, engine: EngineSettings, share_prefixes: bool = True) -> Network:
     """Loads the model with its adapter, for inference."""
     backend.check_room(source.weights)
-    return prepare(load_weights(source), source.adapter, backend, engine, share_prefixes)
+    hf_model = load_weights(source, expand=not packs(source))
+    return prepare(hf_model, source.adapter, backend, engine, share_prefixes, source.is_plain)
 
 
 def prepare(
@@ -142,10 +173,19 @@ def prepare(
     backend: Backend,
     engine: EngineSettings,
     share_prefixes: bool = True,
+    plain: bool = False,
 ) -> Network:
     """Moves the model to the backend. Its adapter is not merged, so the model is exactly the one trained."""
-    place(hf_model.get_decoder(), backend, engine, fuse=adapter_folder is None)
-    return adapted(hf_model, adapter_folder, backend, engine, share_prefixes)
+    decoder = decoder_of(hf_model)
+    if not (plain or adapter.beyond_plain_lora(adapter_folder)):
+        place(decoder, backend, engine, fuse=adapter_folder is None and takes_trees(decoder.config))
+        return adapted(hf_model, adapter_folder, backend, engine, share_prefixes)
+    if adapter_folder:
+        adapter.attach(hf_model, adapter_folder)
+    place_unpacked(decoder, backend, engine)
+    if plain:
+        return Network(hf_model, Backbone(decoder, backend, share_prefixes=False, pads=False), is_plain=True)
+    return adapted(hf_model, None, backend, engine, share_prefixes)
 
 
 def adapted(
@@ -156,7 +196,7 @@ def adapted(
     share_prefixes: bool,
 ) -> Network:
     """Attaches the adapter to a model that is on its backend already, and turns the shortcuts on."""
-    decoder = hf_model.get_decoder()
+    decoder = decoder_of(hf_model)
     if adapter_folder:
         adapter.attach(hf_model, adapter_folder)
     backbone = Backbone(decoder, backend, share_prefixes)

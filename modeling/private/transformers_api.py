@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend, masking_utils
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend, core_model_loading, masking_utils
 from transformers.decision import DecisionConfig, template_utils
 from transformers.decision.modeling_utils import DecisionMixin
 from transformers.models.llama import modeling_llama
@@ -23,10 +24,29 @@ def drop_named_kernels(config: PreTrainedConfig) -> None:
     config._attn_implementation = config._experts_implementation = None
 
 
-def forget_tied_weights(model: PreTrainedModel) -> None:
-    """Keeps transformers from tying the output layer to the embeddings again when it saves the model."""
-    model.config.tie_word_embeddings = False
-    model.all_tied_weights_keys = {}
+def set_tied_weights(model: PreTrainedModel, ties: dict[str, str]) -> None:
+    """Tells transformers which weights are copies of which, so that it saves and reloads the model as it is."""
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = bool(ties)
+    model.all_tied_weights_keys = ties
+
+
+def as_stored(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Renames, splits and joins the model's tensors into those that a checkpoint of its family holds."""
+    return core_model_loading.revert_weight_conversion(model, tensors)
+
+
+def is_mixture(module: nn.Module) -> bool:
+    """Returns whether the module holds the matrices of all its experts in stacked tensors."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated")
+
+
+def activate_expert(mixture: nn.Module, projected: Tensor) -> Tensor:
+    return mixture._apply_gate(projected) if mixture.has_gate else mixture.act_fn(projected)  # type: ignore[operator]
+
+
+def finish_expert(mixture: nn.Module, out: Tensor, experts: Tensor) -> Tensor:
+    return mixture._apply_post_expert_norm(out, experts) if mixture.has_post_expert_norm else out  # type: ignore[operator]
 
 
 def published_decision_configs(folder: Path) -> tuple[PreTrainedConfig | None, DecisionConfig | None]:

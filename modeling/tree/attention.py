@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 
 from modeling.tree.batch import Batch
 from modeling.tree.recurrent import Leaves
+from quant.checks import check, require
 
 IMPLEMENTATION = "seatrial_tree"
 MIN_TILE, MAX_TILE = 64, 1024
@@ -32,6 +33,16 @@ class Heads:
     keys: int  # and values; each serves an equal group of query heads
     dim: int
     dtype: torch.dtype
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor, queries: int, slots: int) -> None:
+    """Refuses what an attention kernel would read out of bounds."""
+    (_, heads, dim), (rows, kv_heads, _) = q.shape, k.shape
+    require(heads and kv_heads and dim and heads % kv_heads == 0, "key heads must serve equal groups of query heads")
+    require(rows >= slots, "the keys must have a row for each slot")
+    check("q", q, (queries, heads, dim), q.dtype, q.device)
+    for name, x in (("k", k), ("v", v)):
+        check(name, x, (rows, kv_heads, dim), q.dtype, q.device)
 
 
 class TiledAttention:

@@ -1,10 +1,12 @@
 """The tokens that one forward pass computes, and where it finds the keys and values that they attend to."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from modeling.tree.packing import Tree
+from quant.checks import require
 
 UNUSED = -1  # the slot of a place that no token has taken yet
 
@@ -53,6 +55,17 @@ class Batch:
     def targets(self) -> np.ndarray:
         """Returns the slots that the fresh tokens' keys and values go to."""
         return self.layout.slots[self.fresh]
+
+    @functools.cached_property
+    def slot_count(self) -> int:
+        """Returns how many rows the keys and values must have. It refuses indices that would lead a kernel astray."""
+        slots, ends, fresh, places = self.layout.slots, self.layout.ends, self.fresh, len(self.layout)
+        require(slots.shape == ends.shape == self.layout.positions.shape == (places,), "a layout's arrays must match")
+        require(fresh.shape == self.tokens.shape == (len(fresh),) and len(fresh), "each fresh token needs one place")
+        require(fresh[0] >= 0 and fresh[-1] < places and (fresh[:-1] <= fresh[1:]).all(), "places must ascend")
+        require((ends > np.arange(places)).all() and ends.max() <= places, "a subtree must end after its root")
+        require(slots.min() >= UNUSED and self.targets.min() >= 0, "each fresh token needs a slot")
+        return int(slots.max()) + 1
 
     def padded(self, size: int) -> "Batch":
         """Repeats the last token. Each copy computes the same values and writes them to the same slot."""

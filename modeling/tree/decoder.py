@@ -51,9 +51,11 @@ def _head_sizes(config: PreTrainedConfig) -> tuple[int, int, int]:
 
 def cached_values(config: PreTrainedConfig) -> int:
     """Returns how many numbers a cache holds for one token."""
-    _, kv_heads, dim = _head_sizes(config)
-    layers = config.num_hidden_layers * loop_count(config)
-    return 2 * layers * kv_heads * dim + config.hidden_size
+    try:
+        _, kv_heads, dim = _head_sizes(config)
+        return 2 * config.num_hidden_layers * loop_count(config) * kv_heads * dim + config.hidden_size
+    except (AttributeError, TypeError, ValueError, RuntimeError):  # it has no attention, or other sizes in each layer
+        return (2 * getattr(config, "num_hidden_layers", 1) + 1) * config.hidden_size
 
 
 def last_states(output: BaseModelOutputWithPast, loops: bool) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from quant.checks import require
 from quant.cpu.gemm import gemm, panel_strips
 from quant.cpu.jit import LANES, Isa, supported_isas
 from quant.linear import PackedLinear
@@ -23,7 +24,8 @@ class CpuLinear(PackedLinear):
     def __init__(
         self, shape: tuple[int, int], bias: Tensor | None, fp4: bool, bf16_inputs: bool, isa: Isa | None
     ) -> None:
-        super().__init__(*shape)
+        super().__init__(*shape, bias)
+        require(shape[0] and shape[1] and shape[1] % BLOCK == 0, "a matrix needs rows, of a multiple of 16 weights")
         self.isa = isa or supported_isas()[0]
         self.bf16_inputs = bf16_inputs and self.isa == "avx512_bf16"
         self.padded_rows = shape[0] + -shape[0] % (LANES * panel_strips(self.isa))
@@ -46,12 +48,13 @@ class CpuLinear(PackedLinear):
 
     def arguments(self, x: Value, out: Value, rows: Value) -> list[Value | int]:
         """Returns the arguments of `gemm`, given the addresses of `x` and `out`."""
-        weights = [tensor.data_ptr() for tensor in (self.words, self.scales, self.row_scale, self.offsets)]
+        row_scale, offsets = self.row_scale, self.offsets  # `Module.to` may have narrowed or moved them
+        require(row_scale.dtype == offsets.dtype == torch.float32 and offsets.is_cpu, "the layer must stay in FP32")
+        weights = [tensor.data_ptr() for tensor in (self.words, self.scales, row_scale, offsets)]
         return [x, *weights, out, rows, self.padded_rows // LANES, self.in_features // BLOCK]
 
     def multiply(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.in_features:  # the kernel would read past the end
-            raise ValueError(f"expected {self.in_features} input features, got {x.shape[-1]}")
+        self.check_input(x)
         x = x.to(torch.bfloat16 if self.bf16_inputs else torch.float32).contiguous()
         out = torch.empty(*x.shape[:-1], self.padded_rows, dtype=torch.float32)
         if rows := x.numel() // self.in_features:
@@ -65,7 +68,7 @@ class CpuFP4Linear(CpuLinear):
     def __init__(
         self, weights: Sequence[FP4Weight], bias: Tensor | None, bf16_inputs: bool, isa: Isa | None = None
     ) -> None:
-        packed = torch.cat([weight.packed for weight in weights])
+        packed = torch.cat([weight.check().packed for weight in weights])
         super().__init__((len(packed), 2 * packed.shape[1]), bias, True, bf16_inputs, isa)
         scales = torch.cat([weight.scale.view(torch.uint8) for weight in weights])
         row_scale = torch.cat([(1 / weight.global_scale).expand(weight.shape[0]) for weight in weights])
@@ -73,24 +76,27 @@ class CpuFP4Linear(CpuLinear):
         self.register_buffer("scales", self._to_strips(scales))
         self.register_buffer("row_scale", self._pad(row_scale))
 
-    def multiply_transposed(self, grad: Tensor) -> Tensor:
+    def expand(self, dtype: torch.dtype) -> Tensor:
         packed = self._from_strips(self.words).view(torch.uint8)
         scale = self._from_strips(self.scales).view(torch.float8_e4m3fn)
-        return grad @ FP4Weight(packed, scale, 1 / self.row_scale[: self.out_features, None]).expand()
+        return FP4Weight(packed, scale, 1 / self.row_scale[: self.out_features, None]).expand().to(dtype)
 
 
 class CpuBF16Linear(CpuLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None, bf16_inputs: bool, isa: Isa | None = None) -> None:
-        super().__init__((weight.shape[0], weight.shape[1]), bias, False, bf16_inputs, isa)
+        rows, columns = weight.shape
+        super().__init__((rows, columns), bias, False, bf16_inputs, isa)
         self.register_buffer("words", self._to_strips(weight.bfloat16().contiguous().view(torch.int32)))
         self.register_buffer("scales", torch.empty(0))
         self.register_buffer("row_scale", torch.ones(self.padded_rows))
 
+    def expand(self, dtype: torch.dtype) -> Tensor:
+        return self._from_strips(self.words).view(torch.bfloat16).to(dtype)
+
     @functools.cached_property
     def _transposed(self) -> "CpuBF16Linear":
         """It is made at the first backward pass. Both copies together are the size of one in FP32."""
-        weight = self._from_strips(self.words).view(torch.bfloat16).T
-        padded = torch.nn.functional.pad(weight, (0, -self.out_features % BLOCK))
+        padded = torch.nn.functional.pad(self.expand(torch.bfloat16).T, (0, -self.out_features % BLOCK))
         return CpuBF16Linear(padded, None, self.bf16_inputs, self.isa)
 
     def multiply_transposed(self, grad: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
+from quant.checks import floats, require
 from quant.cpu.jit import F32, FLOATS, I64, INTS, LANES, Builder, Kernel, supported_isas
 from quant.nvfp4 import BLOCK, MAX_VALUE
 
@@ -68,7 +69,11 @@ def _kernel() -> Kernel:
 
 def round_block(block: Tensor, candidates: Tensor, hessian: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
     """Does what `quant.rounding.round_block` does, for a contiguous FP32 `block` whose N is a multiple of 16."""
-    values, scale = torch.empty_like(block), torch.empty_like(block[0])
-    tensors = block, candidates.contiguous(), hessian.contiguous(), spread.contiguous(), values, scale
+    steps, rows = candidates.shape
+    require(floats("the block", block, BLOCK, rows) is block, "the block must have no gaps")
+    require(steps and rows % LANES == 0, "there must be a candidate, and a multiple of 16 rows")
+    squares = (floats("a square", square, BLOCK, BLOCK) for square in (hessian, spread))
+    values, scale = torch.empty(BLOCK, rows, dtype=torch.float32), torch.empty(rows, dtype=torch.float32)
+    tensors = block, floats("the candidates", candidates, steps, rows), *squares, values, scale
     _kernel()(*(tensor.data_ptr() for tensor in tensors), len(scale) // LANES, len(candidates))
     return values, scale

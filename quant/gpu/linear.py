@@ -33,19 +33,13 @@ class _FP4Linear(PackedLinear):
     offsets: Tensor | None
 
     def __init__(self, weights: Sequence[FP4Weight], bias: Tensor | None) -> None:
-        super().__init__(sum(weight.shape[0] for weight in weights), weights[0].shape[1])
+        super().__init__(sum(weight.check().shape[0] for weight in weights), weights[0].shape[1], bias)
         self.register_buffer("row_scale", torch.cat([(1 / w.global_scale).expand(w.shape[0]) for w in weights]))
         self.register_buffer("offsets", None if bias is None else bias.detach().to(self.row_scale.device))
 
-    def expand(self, dtype: torch.dtype) -> Tensor:
-        """Returns a dense copy for one matmul. Torch's allocator hands the same memory to the next layer."""
-        raise NotImplementedError
-
     def multiply(self, x: Tensor) -> Tensor:
+        """Expands a dense copy for one matmul. Torch's allocator hands the same memory to the next layer."""
         return linear(x, self.expand(x.dtype), None if self.offsets is None else self.offsets.to(x.dtype))
-
-    def multiply_transposed(self, grad: Tensor) -> Tensor:
-        return grad @ self.expand(grad.dtype)
 
 
 class TorchFP4Linear(_FP4Linear):
@@ -99,6 +93,7 @@ class TritonFP4Linear(_FP4Linear):
         return dense
 
     def multiply(self, x: Tensor) -> Tensor:
+        self.check_input(x)
         rows = x.reshape(-1, self.in_features)
         tile = next((tile for most, tile in self.tiles.items() if len(rows) <= most), None)
         out = self.fused(rows, tile) if tile else self.expanded(rows)
@@ -108,6 +103,7 @@ class TritonFP4Linear(_FP4Linear):
         return self.in_fp8(x) if self.fp8 else super().multiply(x)
 
     def fused(self, x: Tensor, tile: Tile) -> Tensor:
+        self.check_input(x)
         (m, k), n = x.shape, self.out_features
         splits = tile.splits if m <= tile.rows else 1
         out, partial = x.new_empty(m, n), x.new_empty(splits * m * n if splits > 1 else 1, dtype=torch.float32)
@@ -121,6 +117,7 @@ class TritonFP4Linear(_FP4Linear):
 
     def in_fp8(self, x: Tensor) -> Tensor:
         """Rounds the weights and the inputs to E4M3, each row under a scale of its own."""
+        self.check_input(x)
         m, k = x.shape
         narrow, scales = torch.empty(m, k, dtype=FP8, device=x.device), x.new_empty(m, 1, dtype=torch.float32)
         block = triton.next_power_of_2(k)

@@ -58,12 +58,15 @@ def convert(
             return open_source(name, allowed=folders)
 
         companions, vary = kind.companions(settings, open_companion), traffic_of(kind_name).vary
-        export = Export(source, kind_name, samples, companions, shares_base, vary, settings.engine.activations, rows)
+        export = Export(source, kind_name, samples, companions, shares_base, vary, settings, rows)
         figures = Figures()
         if submission.precision == "fp4":
-            figures["fidelity"] = export.to_fp4(out, settings.quant).to_json()
+            report = export.to_fp4(out, settings.quant)
+            figures["fidelity"], proof = report.to_json(), report.proof
         else:
-            export.to_bf16(out)
+            proof = export.to_bf16(out)
+        if proof:
+            figures["proof"] = asdict(proof)
         figures["size_bytes"] = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
         figures["footprint"] = asdict(kind.footprint(stored_source(out)))
         if shares_base:

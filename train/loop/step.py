@@ -15,7 +15,9 @@ from conf.errors import CheckError
 from modeling.backends.base import Backend
 from modeling.export.reload import record_examples
 from modeling.folder.manifest import Manifest
-from modeling.folder.source import open_source
+from modeling.folder.source import Source, open_source
+from modeling.kinds.lookup import kind_named
+from modeling.kinds.proof import Proof, proved, record
 from modeling.kinds.samples import MAX_CALIBRATION, MAX_VALIDATION, Samples
 from train import distributed
 from train.data.order import batch_at
@@ -23,7 +25,7 @@ from train.data.staging import Row, Rows
 from train.distributed import PausedError
 from train.loop import checkpoint, parallel
 from train.recipes import gate
-from train.recipes.base import recipe_named
+from train.recipes.base import Recipe, recipe_named
 from train.recipes.schedule import Schedule
 from train.recipes.tuning import activations
 from train.run import folder as files
@@ -53,8 +55,7 @@ class Loop:
         self.rows = plan.splits(data)
         self.base = open_source(plan.settings.model.base, plan.settings.model.revision)
 
-        _seed(self.settings.seed)  # the same initial weights on every worker
-        self.recipe = recipe_named(plan.settings.recipe)(plan.settings, self.base, backend)
+        self.recipe, self.proof = self._proved_recipe()
         _seed(self.settings.seed + 1 + distributed.rank())  # and different dropout
         for name, group in self.recipe.groups().items():
             for parameter in group.parameters:
@@ -71,6 +72,20 @@ class Loop:
         schedules = [_as_function(group.schedule) for group in self.groups.values()]
         trainable = checkpoint.trainable_parameters(self.recipe)
         self.state = checkpoint.State(trainable, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedules))
+
+    def _proved_recipe(self) -> tuple[Recipe, Proof | None]:
+        """Builds the recipe, whose untrained model must compute what the base does in its own library."""
+        settings, recipe = self.plan.settings, recipe_named(self.plan.settings.recipe)
+
+        def build(base: Source) -> Recipe:
+            _seed(self.settings.seed)  # the same initial weights on every worker
+            return recipe(settings, base, self.backend)
+
+        # Before it is sharded such a model lies on the CPU, where a GPU's backend cannot run it.
+        is_elsewhere = self.settings.strategy == "fsdp" and self.backend.device.type != "cpu"
+        if is_elsewhere or not (distance := kind_named(recipe.kind).distance(self.base, settings)):
+            return build(self.base), None
+        return proved(self.base, build, lambda built: distance(built.model, False))
 
     def train(self, worker: Worker, pause_at: int | None = None) -> None:
         """Trains from the latest checkpoint. `worker` identifies this process in the records."""
@@ -212,6 +227,7 @@ class Loop:
         with self.run.new_folder(files.MODEL) as folder:
             self.recipe.save(folder)
             samples.write(folder)
+            record(self.proof, folder)
             if self.plan.format_version > 1:  # the staged rows of format 1 have other keys
                 held_out = gate.labelled(self.rows["validation"], self.recipe.gate_row, self.plan.settings)
                 gate.write(folder, held_out, self.rows["train"], self.base)

@@ -10,12 +10,13 @@ from conf.errors import InputError
 from conf.schema import EngineSettings, Settings
 from modeling.backends.base import Backend
 from modeling.families.table import takes_trees
-from modeling.folder.source import Source
+from modeling.folder.source import GENERATION_CONFIG, Source
 from modeling.kinds.lookup import uncached
 from modeling.network import adapter
 from modeling.network.backbone import Backbone
-from modeling.network.loading import Network, load_config, load_weights, place
+from modeling.network.loading import Network, load_config, load_weights, packs, place, place_unpacked
 from quant.checkpoint import is_fp4
+from quant.layers import decoder_of
 
 
 def check_base(settings: Settings, base: Source, may_be_full: bool = False) -> str:
@@ -40,20 +41,24 @@ class TrainableModel:
     def __init__(
         self, settings: Settings, base: Source, backend: Backend, trees: bool, classifier: bool = False
     ) -> None:
-        hf_model, engine = load_weights(base, classifier), uncached(activations(settings, backend))
-        decoder, self._base, self._template = hf_model.get_decoder(), base, settings.chat.template
+        packed, engine = packs(base), uncached(activations(settings, backend))
+        hf_model = load_weights(base, classifier, expand=not packed)
+        decoder, self._base, self._template = decoder_of(hf_model), base, settings.chat.template
         if settings.model.full:
             for name, parameter in hf_model.to(backend.device, torch.float32).named_parameters():
                 parameter.requires_grad_("early_exit_gate" not in name)  # no loss here reaches a looped model's gate
-        elif settings.train.strategy == "ddp":
+        elif settings.train.strategy == "fsdp":  # it shards plain parameters, and moves each shard itself
+            decoder.to(torch.float32 if engine.activations == "fp32" else None)
+        elif packed:
             place(decoder, backend, engine, fuse=False)
-        elif engine.activations == "fp32":  # FSDP shards plain parameters, and moves each shard itself
-            decoder.float()
         if classifier:
             hf_model.score.to(backend.device, torch.float32)
         self._adapter = None if settings.model.full else adapter.Trainable(hf_model, settings.model, base)
-        self.network = Network(hf_model, Backbone(decoder, backend, trees))
-        self.network.backbone.accelerate_training(settings.engine)
+        if settings.train.strategy == "ddp" and not packed:  # only now, since an adapter may compute with the weights
+            place_unpacked(decoder, backend, engine)
+        backbone = Backbone(decoder, backend, trees and not base.is_plain, pads=not base.is_plain)
+        self.network = Network(hf_model, backbone, base.is_plain)
+        backbone.accelerate_training(settings.engine)
 
     def train(self, mode: bool) -> None:
         if self._adapter:
@@ -62,6 +67,8 @@ class TrainableModel:
     def save(self, to: Path) -> None:
         (self._adapter.save if self._adapter else self.network.hf_model.save_pretrained)(to)
         self._base.copy_tokenizer(to)
+        (to / GENERATION_CONFIG).unlink(missing_ok=True)  # transformers writes a blank one
+        self._base.copy_file(GENERATION_CONFIG, to)
         if self._template:
             (to / "chat_template.jinja").write_text(self._template, encoding="utf-8")
 

@@ -9,6 +9,7 @@ from typing import TypedDict
 from conf.errors import InputError
 from conf.load import restore
 from conf.schema import Settings, TrainSettings
+from modeling.folder.source import PLAIN_PATH
 from train.run import folder as files
 from train.run.folder import RunFolder
 from train.run.records import Hashes, Receipt, WorkerStart
@@ -41,6 +42,8 @@ def audit(run: RunFolder, profile: Settings | None = None) -> Audit:
         if profile.recipe != frozen.recipe:
             return Audit([f"The run's recipe is {frozen.recipe}, and the profile's {profile.recipe}."], 0, 0, [])
         settings = replace(settings, schedule=profile.train.schedule, rematerialize=profile.train.rematerialize)
+    if (run / files.MODEL / PLAIN_PATH).exists():  # its proof chose that
+        settings = replace(settings, schedule="plain")
     try:
         return examine(settings, run.read_log(files.WORKERS), run.read_log(files.RECEIPTS), run.read(files.RESULT))
     except InputError as error:

@@ -12,7 +12,9 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
+from modeling.tree.attention import check_heads
 from modeling.tree.batch import UNUSED, Batch
+from quant.checks import float_rows, require
 from quant.cpu.jit import F32, FLOATS, I32, I64, INTS, LANES, Builder, Isa, Kernel, float_bits, supported_isas
 
 BLOCK = 64  # keys between two rescalings of the running sums
@@ -156,16 +158,18 @@ class CpuAttention:
     """Launches the attention kernel. It takes FP32 heads whose size is a multiple of 8."""
 
     def __init__(self, batch: Batch, isa: Isa | None = None) -> None:
-        self._isa = isa or supported_isas()[0]
+        self._isa, self._sizes = isa or supported_isas()[0], (len(batch), batch.slot_count)
         arrays = batch.fresh, batch.layout.slots, batch.layout.ends, batch.layout.positions
         self._arrays = [np.ascontiguousarray(array, np.int64) for array in arrays]
         self._layout = [array.ctypes.data for array in self._arrays]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         queries, heads, dim = q.shape
-        q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
+        check_heads(q, k, v, *self._sizes)
+        require(dim % 8 == 0 and (window or 0) >= 0, "a head's size must be a multiple of 8, and a window positive")
+        q, k, v = (float_rows("a head", x, *x.shape) for x in (q, k, v))
         out = torch.empty(queries, heads, dim, dtype=torch.float32)
         addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), *self._layout
-        sizes = q.stride(0), k.stride(0), v.stride(0), queries, window or NO_WINDOW
+        sizes = q.stride(0), k.stride(0), v.stride(0), queries, min(window or NO_WINDOW, NO_WINDOW)
         compiled(self._isa, heads, k.shape[1], dim)(*addresses, *sizes, float_bits(scale))
         return out

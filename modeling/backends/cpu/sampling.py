@@ -18,6 +18,9 @@ def choose(logits: np.ndarray, draw: Draw) -> Choice:
 
 
 def _token(logits: np.ndarray, draw: Draw) -> int:
+    if repeated := draw.repeated():
+        logits, penalty = logits.copy(), draw.sampling.repetition_penalty
+        logits[repeated] *= np.where(logits[repeated] < 0, penalty, 1 / penalty)
     if penalties := draw.penalties():
         logits = logits.copy()
         logits[list(penalties)] -= np.array(list(penalties.values()))

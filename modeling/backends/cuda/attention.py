@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from modeling.backends.cuda import attention_kernels as kernels
-from modeling.tree.attention import Heads
+from modeling.tree.attention import Heads, check_heads
 
 NO_WINDOW = 1 << 30
 MOST_PARTS = 32  # of one reply's path in a decode step
@@ -42,11 +42,13 @@ class TreeAttend:
     blocks: Tensor
     block: int
     spans: Tensor | None  # only for a backward pass
+    slot_count: int
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         is_cast = torch.is_autocast_enabled(q.device.type)  # then rotation has made q and k wider than v
         dtype = torch.get_autocast_dtype(q.device.type) if is_cast else q.dtype
         q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
+        check_heads(q, k, v, len(self.fresh), self.slot_count)
         if q.requires_grad or k.requires_grad or v.requires_grad:
             return _Differentiable.apply(q, k, v, self, window or NO_WINDOW, scale)
         return self.forward(q, k, v, None, window or NO_WINDOW, scale)
@@ -101,11 +103,13 @@ class DecodeAttend:
     table: Tensor  # the slot of each place
     paths: tuple[Tensor, ...]  # for each reply: its token's position, and the three rows of `Batch.runs`
     block: int
+    slot_count: int
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        check_heads(q, k, v, len(self.paths[0]), self.slot_count)
         (replies, heads, dim), kv_heads, shape = q.shape, k.shape[1], _shape(q, k, self.block)
         count = min(MOST_PARTS, cdiv(_programs(q.device), replies * kv_heads))
-        q = q.contiguous()
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         parts = q.new_empty(replies * heads * count, dim, dtype=torch.float32)
         log_sums, out = parts.new_empty(len(parts)), torch.empty_like(q)
         kernels.decode_kernel[replies, kv_heads, count](

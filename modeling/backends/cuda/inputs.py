@@ -21,7 +21,7 @@ class Loaded:
     tokens: Tensor
     positions: Tensor
     targets: Tensor
-    attend: Attend
+    attend: TreeAttend | DecodeAttend
 
 
 class Inputs:
@@ -50,7 +50,8 @@ class Inputs:
         else:
             self._put("table", batch.layout.slots)
             self._decoding = batch.layout
-        return Loaded(tokens, positions, targets, DecodeAttend(self._buffers["table"], (positions, *runs), self._block))
+        attend = DecodeAttend(self._buffers["table"], (positions, *runs), self._block, batch.slot_count)
+        return Loaded(tokens, positions, targets, attend)
 
     def _tree(self, batch: Batch, fresh: Tensor, gradients: bool) -> TreeAttend:
         """Lists for each block of queries the blocks of keys that hold an ancestor of one of them."""
@@ -64,7 +65,7 @@ class Inputs:
         arrays |= {"starts": np.append(0, seen.sum(1).cumsum()), "blocks": seen.nonzero()[1]}
         slots, ends, positions, starts, blocks = (self._put(name, array) for name, array in arrays.items())
         spans = self._put("spans", batch.fresh.searchsorted(np.stack([key_starts, key_ends], 1))) if gradients else None
-        return TreeAttend(fresh, slots, ends, positions, starts, blocks, block, spans)
+        return TreeAttend(fresh, slots, ends, positions, starts, blocks, block, spans, batch.slot_count)
 
     def _put(self, name: str, array: np.ndarray) -> Tensor:
         if name not in self._buffers or len(self._buffers[name]) < array.size:

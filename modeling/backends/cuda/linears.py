@@ -49,10 +49,11 @@ class FP4Linears:
         key = layer.out_features, layer.in_features, bias is None, dtype, engine.fused_gemm, engine.activations
         if key not in self._proven:
             self._proven[key] = self._prove(layer, TorchFP4Linear(weights, bias), engine, dtype)
-        if not (proven := self._proven[key]):
-            return TorchFP4Linear(weights, bias)
-        layer.tiles, layer.fp8 = proven.tiles, proven.fp8
-        return layer
+        if proven := self._proven[key]:
+            layer.tiles, layer.fp8 = proven.tiles, proven.fp8
+        chosen = layer if proven else TorchFP4Linear(weights, bias)
+        chosen.dtype = dtype
+        return chosen
 
     def _prove(
         self, layer: TritonFP4Linear, plain: TorchFP4Linear, engine: EngineSettings, dtype: torch.dtype

@@ -9,7 +9,7 @@ from modeling.backends.sampling import GREEDY_BELOW, NOT_FINITE, Choice, Draw
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
-    tokens = _tokens(_penalised(logits, draws), draws)
+    tokens = _tokens(_penalised(_without_repeats(logits, draws), draws), draws)
     if all(draw.top_logprobs is None for draw in draws):
         return [Choice(token) for token in tokens.tolist()]
     everything = logits.log_softmax(-1)
@@ -22,6 +22,15 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
         else Choice(token, logprob, tuple(zip(ids, values, strict=True))[: draw.top_logprobs])
         for draw, token, logprob, ids, values in rows
     ]
+
+
+def _without_repeats(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    entries = [(row, token, d.sampling.repetition_penalty) for row, d in enumerate(draws) for token in d.repeated()]
+    if not entries:
+        return logits
+    rows, tokens, penalties = (torch.tensor(column, device=logits.device) for column in zip(*entries, strict=True))
+    found = logits[rows, tokens]
+    return logits.index_put((rows, tokens), torch.where(found < 0, found * penalties, found / penalties))
 
 
 def _penalised(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

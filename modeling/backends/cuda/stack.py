@@ -15,6 +15,7 @@ from modeling.families.table import family_of, window_of
 from modeling.tree.batch import Batch
 from modeling.tree.cache import PrefixCache
 from modeling.tree.decoder import Decoder
+from quant.checks import require
 
 ACTIVATIONS = {"silu": False, "gelu_pytorch_tanh": True}  # whether it is GELU
 
@@ -67,6 +68,7 @@ class Stack:
             own, mlp = layer.module.self_attn, layer.module.mlp
             normed = layers.add_norm(x, delta, delta_gain, layer.before_attention, eps)
             qkv, pools = [own.q_proj(normed), own.k_proj(normed), own.v_proj(normed)], self._pools(own, x)
+            require(batch.attend.slot_count <= len(pools[0]), "the cache must have a row for each slot")
             q = layers.rotate_store(qkv, pools, batch.targets, angles[layer.rotation], layer.of_heads, eps)
             mixed = batch.attend(q, pools[0], pools[1], own.scaling, window_of(own))
             normed = layers.add_norm(x, own.o_proj(mixed.flatten(1)), layer.after_attention, layer.before_mlp, eps)

@@ -6,6 +6,7 @@ from typing import cast
 from conf.body import Body
 from conf.schema import ChatSettings
 from modeling.backends.sampling import Sampling
+from modeling.kinds.chat.defaults import Defaults
 from modeling.kinds.chat.engine import Engine
 from modeling.kinds.chat.render import Renderer
 from modeling.kinds.chat.request import ChatBody, ChatRequest, Messages, parse_messages
@@ -14,8 +15,8 @@ from modeling.tree.packing import Path
 
 
 class Encoder:
-    def __init__(self, renderer: Renderer, engine: Engine, settings: ChatSettings) -> None:
-        self._renderer, self._engine, self._settings = renderer, engine, settings
+    def __init__(self, renderer: Renderer, engine: Engine, settings: ChatSettings, defaults: Defaults) -> None:
+        self._renderer, self._engine, self._settings, self._defaults = renderer, engine, settings, defaults
 
     def __call__(self, checked: Body) -> ChatRequest:
         body = cast(ChatBody, checked)  # the gateway has checked the types of its fields
@@ -25,7 +26,7 @@ class Encoder:
             raise RequestError(("best_of",), "must be at least n")
         reserved = asked or 0
         if not asked and settings.drop_old_messages:  # a shortened history leaves room for a reply of the usual length
-            reserved = min(settings.max_tokens, self._reply_room(samples, 0) // 2)
+            reserved = min(self._defaults.max_tokens, self._reply_room(samples, 0) // 2)
         room = min(positions - max(1, reserved), self._engine.room(samples, max(1, reserved)))
         if room < 1:
             most = max(0, self._reply_room(samples, 1))
@@ -36,12 +37,12 @@ class Encoder:
         known = body.get("metadata", {}).get("reply")
         return ChatRequest(
             prompt,
-            asked or min(settings.max_tokens, self._reply_room(samples, len(prompt))),
+            asked or min(self._defaults.max_tokens, self._reply_room(samples, len(prompt))),
             self._sampling(body),
             samples,
             n,
             seed=body["seed"] % 2**64 if "seed" in body else None,
-            stop=tuple(filter(None, body.get("stop", settings.stop))),
+            stop=tuple(filter(None, body.get("stop", self._defaults.stop))),
             logprobs=body.get("logprobs"),
             stream=body.get("stream", False),
             scores=body.get("return_scores", False),
@@ -52,7 +53,7 @@ class Encoder:
         )
 
     def _sampling(self, body: ChatBody) -> Sampling:
-        defaults = self._settings
+        defaults = self._defaults.sampling
         return Sampling(
             temperature=body.get("temperature", defaults.temperature),
             top_p=body.get("top_p", defaults.top_p),
@@ -60,6 +61,7 @@ class Encoder:
             min_p=body.get("min_p", defaults.min_p),
             presence_penalty=body.get("presence_penalty", defaults.presence_penalty),
             frequency_penalty=body.get("frequency_penalty", defaults.frequency_penalty),
+            repetition_penalty=body.get("repetition_penalty", defaults.repetition_penalty),
         )
 
     def _reply_room(self, samples: int, prompt_tokens: int) -> int:

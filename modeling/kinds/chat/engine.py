@@ -1,5 +1,6 @@
 """Continuous batching: each step gives every running reply one more token, and new prompts one more chunk."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -101,6 +102,7 @@ class Engine:
     def _prefill(self, waiting: Running) -> tuple[Running, Tensor]:
         """Computes a chunk of each. Returns those that it took to their end, and the last state of their replies."""
         tokens = max(min(MIN_CHUNK, self._prefill_tokens), self._prefill_tokens // len(waiting))
+        tokens = tokens if self.memory.takes_chunks else sys.maxsize
         done: Running = {}
         chunks: list[Path] = []
         for generation, replies in waiting.items():

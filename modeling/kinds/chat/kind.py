@@ -15,13 +15,17 @@ from modeling.backends.placement import Footprint
 from modeling.families.table import loop_count
 from modeling.folder.source import Source
 from modeling.kinds.agreement import Agreement
+from modeling.kinds.chat.defaults import GenerationConfig
+from modeling.kinds.chat.distance import ChatDistance
 from modeling.kinds.chat.loading import REWARD, load_chat, stored_reward
 from modeling.kinds.chat.measures import MEASURES
 from modeling.kinds.chat.model import ChatModel
+from modeling.kinds.chat.render import Renderer
 from modeling.kinds.chat.request import ChatRequest, sample_request
 from modeling.kinds.chat.reward import RewardKind, check_reward
 from modeling.kinds.chat.shared import SharedBase, check_shareable
 from modeling.kinds.language import LanguageKind, without_blocks
+from modeling.kinds.proof import prove_folder
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,13 @@ class ChatKind(LanguageKind[ChatModel, ChatRequest]):
     def serve(self, source: Source, settings: Settings, backend: Backend) -> ChatModel:
         return load_chat(source, settings.engine, settings.chat, backend, stored_reward(source, settings, backend))
 
+    def distance(self, source: Source, settings: Settings) -> ChatDistance:
+        return ChatDistance(source, settings.chat.template)
+
+    def write_rest(self, source: Source, hf_model: PreTrainedModel, to: Path) -> None:
+        super().write_rest(source, hf_model, to)
+        GenerationConfig(source).write(Renderer(source), to)
+
     def footprint(self, source: Source) -> Footprint:
         return replace(super().footprint(source), cache_setting="chat.cache_mb")
 
@@ -58,7 +69,13 @@ class ChatKind(LanguageKind[ChatModel, ChatRequest]):
             return super().companions(settings, open_model)
         check_reward(reward := open_model(settings.chat.reward), settings.chat)
         kind = RewardKind()
-        return lambda folder: kind.write(reward, kind.dense(reward), {}, folder / REWARD)
+
+        def add(folder: Path) -> None:
+            distance = kind.distance(reward, settings)
+            kind.write(reward, kind.dense(reward), {}, folder / REWARD)
+            prove_folder(kind, folder / REWARD, distance, settings)
+
+        return add
 
     def shares_base(self, source: Source, settings: Settings) -> bool:
         if settings.chat.share_base:

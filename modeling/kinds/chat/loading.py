@@ -24,7 +24,8 @@ def load_chat(
 ) -> ChatModel:
     trees = caches_trees(load_config(source).get_text_config())
     network = load_network(source, backend, without_cache_or_graphs(engine), trees)
-    return ChatModel(network, OutputLayer(network.hf_model, backend, engine), source, settings, engine, reward)
+    head = OutputLayer(network.hf_model, backend, engine, plain=network.is_plain)
+    return ChatModel(network, head, source, settings, engine, reward)
 
 
 def stored_reward(source: Source, settings: Settings, backend: Backend) -> Reward | None:

@@ -4,6 +4,7 @@ import copy
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -12,12 +13,16 @@ from torch import Tensor
 from transformers import Cache
 
 from conf.schema import EngineSettings
+from modeling.backends.shortcuts import ROUNDED, DisagreementError, typical_error
 from modeling.network.backbone import Backbone
 from modeling.network.inference import Inference
 from modeling.tree.cache import Cursor, PrefixCache
+from modeling.tree.decoder import probe_paths
 from modeling.tree.packing import Path, pack
 
 Place = TypeVar("Place")
+
+CACHE_ERROR = 0.01  # relative, with FP32 states
 
 
 class Memory(Protocol[Place]):
@@ -25,6 +30,10 @@ class Memory(Protocol[Place]):
 
     capacity: int  # tokens
     shares_prompts: bool  # whether the samples of a request hold their prompt once
+
+    @property
+    def takes_chunks(self) -> bool:
+        """Returns whether a prompt can be computed a part at a time."""
 
     def known(self, path: Path) -> int:
         """Returns how many of the path's first tokens need no computing."""
@@ -47,7 +56,7 @@ class Memory(Protocol[Place]):
 class TreeMemory:
     """Uses the prefix cache. A reply holds its tokens while it runs; afterwards they are there for any request."""
 
-    shares_prompts = True
+    shares_prompts = takes_chunks = True
 
     def __init__(self, backbone: Backbone, size_bytes: int, engine: EngineSettings) -> None:
         self._backbone, self._engine = backbone, engine
@@ -73,46 +82,84 @@ class TreeMemory:
         return self._inference.decode(places, tokens)
 
 
+@dataclass
+class Sequel:
+    """Holds the tokens so far, and one of transformers' own caches of them."""
+
+    path: Path = ()
+    cache: Cache | None = None
+
+
 class PathMemory:
-    """Serves the families that take no tree. A place is one of transformers' own caches."""
+    """Serves the families that take no tree. Where a family's own cache fails its check, each step computes all."""
 
     shares_prompts = False
 
     def __init__(self, backbone: Backbone, size_bytes: int) -> None:
         self._backbone, self.capacity = backbone, size_bytes // backbone.token_bytes
-        self._caches: dict[Path, Cache] = {}  # of the last prefill's paths
+        self._sequels: dict[Path, Sequel] = {}  # of the last prefill's paths
         self._uses: Counter[Path] = Counter()  # how often it had each
 
+    @functools.cached_property
+    def _caches(self) -> bool:
+        return self._passes("model's own cache", (4, 1, 1, 1, 1, 1, 1))
+
+    @functools.cached_property
+    def takes_chunks(self) -> bool:
+        return self._caches and self._passes("chunked prefill", (3, 2, 3, 2))
+
+    def _passes(self, name: str, steps: Sequence[int]) -> bool:
+        """Returns whether a path that is computed in such `steps` gets the states of one whole pass."""
+        path, ends = probe_paths(self._backbone.decoder.config.vocab_size)[0], np.cumsum(steps)
+
+        def check(sequel: Sequel) -> None:
+            found = torch.stack([self._extend(sequel, path[len(sequel.path) : end]) for end in ends])
+            error = typical_error(found[1:], self._backbone([path]).states[ends[1:] - 1])
+            if not error <= (CACHE_ERROR if found.dtype == torch.float32 else ROUNDED):
+                raise DisagreementError(f"it differs from a whole pass by {error:.2g}")
+
+        return self._backbone.backend.shortcuts.attempt(name, Sequel, check) is not None
+
     def known(self, path: Path) -> int:
-        return max((len(old) for old in self._caches if old == path[: min(len(old), len(path) - 1)]), default=0)
+        starts = self._sequels if self.takes_chunks else ()
+        return max((len(old) for old in starts if old == path[: min(len(old), len(path) - 1)]), default=0)
 
     def prefill(self, paths: Sequence[Path]) -> Tensor:
         starts = {path: path[: self.known(path)] for path in paths}
-        old, users, states = self._caches, Counter(starts.values()), {}
-        self._caches, self._uses = {}, Counter(paths)
+        old, users, states = self._sequels, Counter(starts.values()), {}
+        self._sequels, self._uses = {}, Counter(paths)
         for path, start in starts.items():
-            self._caches[path], states[path] = self._advance(_take(old, users, start), path[len(start) :])
+            self._sequels[path] = _take(old, users, start) if start else Sequel()
+            states[path] = self._advance(self._sequels[path], path[len(start) :])
         return torch.stack([states[path] for path in paths])
 
-    def follow(self, prompt: Path, replies: list[Path]) -> list[Cache]:
-        return [_take(self._caches, self._uses, prompt + reply) for reply in replies]
+    def follow(self, prompt: Path, replies: list[Path]) -> list[Sequel]:
+        return [_take(self._sequels, self._uses, prompt + reply) for reply in replies]
 
-    def decode(self, places: Sequence[Cache], tokens: Sequence[int]) -> Tensor:
-        return torch.stack([self._advance(cache, (token,))[1] for cache, token in zip(places, tokens, strict=True)])
+    def decode(self, places: Sequence[Sequel], tokens: Sequence[int]) -> Tensor:
+        return torch.stack([self._advance(sequel, (token,)) for sequel, token in zip(places, tokens, strict=True)])
 
-    def release(self, place: Cache) -> None:
+    def release(self, place: Sequel) -> None:
         pass  # nothing here refers to it
 
     def clear(self) -> None:
-        self._caches.clear()
+        self._sequels.clear()
 
-    def _advance(self, cache: Cache | None, tokens: Path) -> tuple[Cache, Tensor]:
-        output = self._backbone.decoder(self._backbone.backend.tensor(np.array([tokens])), cache=cache, use_cache=True)
-        self._backbone.count(len(tokens))
-        return output.cache, output.last_hidden_state[0, -1]
+    def _advance(self, sequel: Sequel, tokens: Path) -> Tensor:
+        if self._caches:
+            self._backbone.count(len(tokens))
+            return self._extend(sequel, tokens)
+        sequel.path += tokens
+        return self._backbone([sequel.path]).states[-1]
+
+    def _extend(self, sequel: Sequel, tokens: Path) -> Tensor:
+        input_ids = self._backbone.backend.tensor(np.array([tokens]))
+        output = self._backbone.decoder(input_ids=input_ids, cache=sequel.cache, use_cache=True)
+        sequel.path, sequel.cache = sequel.path + tokens, output.cache
+        return output.last_hidden_state[0, -1]
 
 
-def _take(caches: dict[Path, Cache], users: Counter[Path], path: Path) -> Cache:
-    """Returns the path's cache to its last user, and a copy to the others."""
+def _take(sequels: dict[Path, Sequel], users: Counter[Path], path: Path) -> Sequel:
+    """Returns the path's sequel to its last user, and a copy to the others."""
     users[path] -= 1
-    return copy.deepcopy(caches.get(path)) if users[path] else caches.pop(path, None)
+    return copy.deepcopy(sequels[path]) if users[path] else sequels.pop(path)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from conf.schema import ChatSettings, EngineSettings
 from modeling.backends.sampling import Choice, Draw
 from modeling.folder.source import Source
+from modeling.kinds.chat.defaults import GenerationConfig
 from modeling.kinds.chat.encoder import Encoder
 from modeling.kinds.chat.engine import Engine, Generation
 from modeling.kinds.chat.memory import Memory, PathMemory, TreeMemory
@@ -52,6 +53,7 @@ class ChatModel(nn.Module):
         super().__init__()
         self._network, self.backbone, self.head, self._reward = network, network.backbone, head, reward
         self.renderer = Renderer(source, settings.template)
+        self.renderer.vocabulary = network.hf_model.config.get_text_config().vocab_size  # an adapter may change it
         backbone, backend = self.backbone, self.backbone.backend
         if settings.cache_mb:
             size = settings.cache_mb << 20
@@ -59,9 +61,9 @@ class ChatModel(nn.Module):
             size = backend.cache_bytes(backbone.token_bytes, LEAST_CACHE_MB)
         memory: Memory = TreeMemory(backbone, size, engine) if backbone.shares_prefixes else PathMemory(backbone, size)
         self.engine = Engine(memory, self._choose, settings.prefill_tokens or backend.prefill_tokens)
-        self.encode = Encoder(self.renderer, self.engine, settings)
-        named = network.hf_model.generation_config.eos_token_id
-        self._ends = {*(named if isinstance(named, list) else [named]), self.renderer.tokenizer.eos_token_id}
+        own = GenerationConfig(source)
+        self.encode = Encoder(self.renderer, self.engine, settings, own.defaults(settings))
+        self.ends = set(own.end_tokens(self.renderer))
 
     @property
     def hf_model(self) -> PreTrainedModel:
@@ -92,7 +94,8 @@ class ChatModel(nn.Module):
         Each sample draws from a stream of its own, so its batch does not matter.
         """
         streams, core = np.random.default_rng(request.seed).spawn(request.samples), self.renderer.tokenizer
-        ends = set() if request.ignore_eos else self._ends
+        ends = {id for text, id in self.renderer.controls.items() if text in request.stop}  # no text shows them
+        ends |= set() if request.ignore_eos else self.ends
         return Generation(request, [Reply(request, random, core.backend_tokenizer, ends) for random in streams])
 
     def generate(self, batch: Sequence[ChatRequest]) -> list[Generation]:

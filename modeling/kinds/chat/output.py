@@ -7,31 +7,36 @@ from transformers import PreTrainedModel
 
 from conf.schema import EngineSettings
 from modeling.backends.base import Backend
+from modeling.network.head import Head
 
 CHUNK_LOGITS = 1 << 25  # held at once: 128 MiB
 
 
 class OutputLayer(nn.Module):
     def __init__(
-        self, hf_model: PreTrainedModel, backend: Backend, engine: EngineSettings, sharded: bool = False
+        self,
+        hf_model: PreTrainedModel,
+        backend: Backend,
+        engine: EngineSettings,
+        sharded: bool = False,
+        plain: bool = False,
     ) -> None:
-        """Packs the layer and moves it to the device, unless it will be `sharded`."""
+        """Packs the layer and moves it to the device, unless it will be `sharded`. A `plain` one is not packed."""
         super().__init__()
-        layer, config = hf_model.get_output_embeddings(), hf_model.config.get_text_config()
-        may_pack = type(layer) is nn.Linear and not (sharded or layer.weight.requires_grad)
+        head, layer = Head(hf_model), hf_model.get_output_embeddings()
+        may_pack = type(layer) is nn.Linear and not (sharded or plain or layer.weight.requires_grad)
         if may_pack and (packed := backend.linear([layer], engine, layer.weight.dtype)):
-            hf_model.set_output_embeddings(layer := packed)
-        elif backend.computes_in_fp32(engine):
-            layer.float()
-        self.layer = layer if sharded else layer.to(backend.device)
-        self._rows = max(1, CHUNK_LOGITS // config.vocab_size)
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._softcap = getattr(config, "final_logit_softcapping", None)
+            hf_model.set_submodule(head.layer_name, layer := packed)
+        self.layer, self.others = layer, nn.ModuleList(head.others)
+        if backend.computes_in_fp32(engine):
+            self.float()
+        if not sharded:
+            self.to(backend.device)
+        self._rows = max(1, CHUNK_LOGITS // hf_model.config.get_text_config().vocab_size)
+        self._head = None if head.is_bare and not plain else head
 
     def forward(self, states: Tensor) -> Tensor:
-        logits = self.layer(states).float()
-        logits = logits if self._scale == 1 else logits * self._scale
-        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
+        return (self._head.logits(states, self.layer) if self._head else self.layer(states)).float()
 
     def log_probabilities(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the log-probability of each token under its state, and whether it was the likeliest.

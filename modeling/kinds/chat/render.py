@@ -1,5 +1,6 @@
 """Conversations to tokens, the same in training and in serving."""
 
+import contextlib
 import copy
 import inspect
 import os
@@ -9,8 +10,9 @@ from typing import Any
 
 import jinja2
 
+from modeling.families.table import max_positions
 from modeling.folder.source import Source
-from modeling.kinds.chat.request import Messages, TemplateVariables
+from modeling.kinds.chat.request import Message, Messages, TemplateVariables
 from modeling.kinds.request import RequestError, TooLongError
 from modeling.network.loading import load_config, load_tokenizer
 from modeling.tree.packing import Path
@@ -42,12 +44,14 @@ class Renderer:
     def __init__(self, source: Source, template: str | None = None, classifier: bool = False) -> None:
         self.tokenizer, config = load_tokenizer(source), load_config(source, classifier).get_text_config()
         self.template = template or (None if self.tokenizer.chat_template else PLAIN_TEMPLATE)
-        self.max_positions = getattr(config, "max_position_embeddings", DEFAULT_POSITIONS)
+        self.max_positions = max_positions(config, DEFAULT_POSITIONS)
         self.vocabulary = config.vocab_size
+        self.configured_ends: int | list[int] | None = getattr(config, "eos_token_id", None)
         self._core = self.tokenizer.backend_tokenizer
         self._core.no_truncation()
         self._core.no_padding()
-        controls = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        added = self.tokenizer.added_tokens_decoder
+        self.controls = controls = {token.content: id for id, token in added.items() if token.special}
         self._control_start = re.compile(f"(?={'|'.join(map(re.escape, controls)) or BREAK}).", re.DOTALL)
         self._variables: TemplateVariables = {}
 
@@ -104,6 +108,17 @@ class Renderer:
         """Returns a plain text and the token that ends it. All but its first token is the reply."""
         path, end = self.raw(text, self.max_positions - 1), self.tokenizer.eos_token_id
         return Turn(path if end is None or (path[1:] and path[-1] == end) else (*path, end), 1)
+
+    def end_of_turn(self) -> int | None:
+        """Returns the first control token after a reply. A template that puts none there has one open the next turn."""
+        question: Message = {"role": "user", "content": "FirstQuestion"}
+        exchange: Messages = [question, {"role": "assistant", "content": "FirstReply"}]
+        for messages in (exchange, [*exchange, question]):
+            with contextlib.suppress(RequestError):  # a template may need more than this
+                after = self.text(messages, open_reply=False).partition("FirstReply")[2].partition("FirstQuestion")[0]
+                if found := [token for token in self.tokens(after) if token in self.controls.values()]:
+                    return found[0]
+        return None
 
     def turn(self, messages: Messages) -> Turn:
         """Renders the last message as the reply to the others, with whatever the template ends it with."""

@@ -43,7 +43,7 @@ class Reply:
         """Returns what the sampler needs for the next token."""
         request = self._request
         top_logprobs = 0 if request.logprobs is None and request.is_ranked else request.logprobs
-        return Draw(request.sampling, self._counts, self._uniform, top_logprobs)
+        return Draw(request.sampling, self._counts, self._uniform, top_logprobs, request.prompt)
 
     def extend(self, choice: Choice) -> None:
         request, token = self._request, choice.token

@@ -47,6 +47,7 @@ class ChatBody(TypedDict, total=False):
     min_p: float
     presence_penalty: float
     frequency_penalty: float
+    repetition_penalty: float
 
 
 @dataclass(frozen=True)

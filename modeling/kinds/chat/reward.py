@@ -15,6 +15,7 @@ from conf.schema import ChatSettings, EngineSettings, Settings
 from modeling.backends.base import Backend
 from modeling.folder.source import ADAPTER_CONFIG, Source, locate, open_source
 from modeling.kinds.agreement import Agreement
+from modeling.kinds.base import Distance
 from modeling.kinds.chat.render import BREAK, Renderer
 from modeling.kinds.chat.request import ChatBody, Message, Messages, TemplateVariables, parse_messages, sample_request
 from modeling.kinds.language import LanguageKind
@@ -22,6 +23,7 @@ from modeling.kinds.request import Piece
 from modeling.network import adapter
 from modeling.network.backbone import Backbone
 from modeling.network.loading import is_classifier, load_config, load_weights, prepare
+from modeling.network.reference import reference_of
 from modeling.tree.packing import Path
 
 
@@ -75,14 +77,16 @@ class RewardModel(nn.Module):
 
     def forward(self, paths: Sequence[Path], unshared: bool = False) -> Tensor:
         """Returns the one output, or the log-odds of the good label."""
-        if self.backbone:
-            hidden = self.backbone(paths, unshared)
-            with self.backbone.backend.autocast(False):
-                logits = self.score(hidden.states[[row[-1] for row in hidden.rows]].float())
-        else:
-            logits = torch.cat([self.score(torch.tensor([path], device=self.hf_model.device)).logits for path in paths])
+        logits = self.logits(paths, unshared)
         others = [label for label in range(logits.shape[1]) if label != self._label]
         return logits[:, self._label] - logits[:, others].logsumexp(1) if others else logits[:, 0]
+
+    def logits(self, paths: Sequence[Path], unshared: bool = False) -> Tensor:
+        if not self.backbone:
+            return torch.cat([self.score(torch.tensor([path], device=self.hf_model.device)).logits for path in paths])
+        hidden = self.backbone(paths, unshared)
+        with self.backbone.backend.autocast(False):
+            return self.score(hidden.states[[row[-1] for row in hidden.rows]].float())
 
     @torch.no_grad()
     def rate(self, conversations: Sequence[Messages]) -> list[float]:
@@ -130,7 +134,7 @@ def load_reward(source: Source, engine: EngineSettings, settings: ChatSettings, 
             adapter.attach(hf_model, source.adapter)
         return RewardModel(hf_model.to(backend.device, torch.float32), None, source, settings)
     hf_model.score.to(backend.device, torch.float32)
-    network = prepare(hf_model, source.adapter, backend, replace(engine, prefix_cache_mb=0))
+    network = prepare(hf_model, source.adapter, backend, replace(engine, prefix_cache_mb=0), plain=source.is_plain)
     return RewardModel(hf_model, network.backbone, source, settings)
 
 
@@ -143,6 +147,21 @@ class RewardKind(LanguageKind[RewardModel, Encoded]):
 
     def load(self, source: Source, engine: EngineSettings, backend: Backend) -> RewardModel:
         return load_reward(source, engine, ChatSettings(), backend)
+
+    def distance(self, source: Source, settings: Settings) -> Distance:
+        reference = reference_of(source, classifier=True)
+
+        @torch.no_grad()
+        def distance(model: RewardModel, served: bool) -> float:
+            found, expected = model.logits(reference.paths).cpu(), torch.stack(reference.logits)
+            # A score may lie near zero by chance, so its error is relative to the size that scores can have.
+            size = (
+                reference.states[0].square().mean().sqrt() * model.score.weight.norm().item() if model.backbone else 0
+            )
+            of_scores = ((found - expected).abs().max() / max(1, size, expected.abs().max())).item()
+            return max(of_scores, reference.error_of(model.backbone) if model.backbone else 0)
+
+        return distance
 
     def stored(self, source: Source) -> PreTrainedModel:
         return load_weights(source, classifier=True)

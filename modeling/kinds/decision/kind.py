@@ -4,20 +4,25 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 from transformers import PreTrainedModel
 
 from conf.body import Body
-from conf.schema import EngineSettings
+from conf.schema import EngineSettings, Settings
 from modeling.backends.base import Backend
 from modeling.backends.cpu.backend import CpuBackend
+from modeling.backends.shortcuts import typical_error
 from modeling.folder.source import Source
 from modeling.kinds.agreement import Agreement
-from modeling.kinds.base import Measure
+from modeling.kinds.base import Distance, Measure
 from modeling.kinds.decision.model import DecisionModel, Encoded
+from modeling.kinds.decision.readout import ReadoutHead, ReadoutPrompt
 from modeling.kinds.decision.request import Answer, DecisionReply
 from modeling.kinds.language import LanguageKind, without_blocks
 from modeling.network.backbone import Backbone
 from modeling.network.loading import Network, load_network
+from modeling.network.reference import reference_of
+from quant.layers import decoder_of
 
 _GENERAL_QUESTIONS = (
     {"type": "noul", "instructions": "Does the writer ask for something?"},
@@ -54,9 +59,23 @@ class DecisionKind(LanguageKind[DecisionModel, Encoded]):
     def load(self, source: Source, engine: EngineSettings, backend: Backend) -> DecisionModel:
         return DecisionModel(load_network(source, backend, engine), source, engine)
 
+    def distance(self, source: Source, settings: Settings) -> Distance:
+        reference = reference_of(source)
+
+        @torch.no_grad()
+        def distance(model: DecisionModel, served: bool) -> float:
+            errors = [reference.error_of(model.backbone)]
+            if isinstance(model.head, ReadoutHead) and reference.logits:
+                path, rows = reference.paths[0], sorted(set(reference.paths[0]))  # any tokens can stand for labels
+                prompts = [ReadoutPrompt(path[:end], "", tuple(rows)) for end in range(len(path) - 4, len(path) + 1)]
+                errors.append(typical_error(model.head(model.backbone, prompts), reference.logits[0][-5:, rows]))
+            return max(errors)
+
+        return distance
+
     def write_rest(self, source: Source, hf_model: PreTrainedModel, to: Path) -> None:
         super().write_rest(source, hf_model, to)
-        network = Network(hf_model, Backbone(hf_model.get_decoder(), CpuBackend(), share_prefixes=False))
+        network = Network(hf_model, Backbone(decoder_of(hf_model), CpuBackend(), share_prefixes=False))
         DecisionModel(network, source, EngineSettings()).head.save(to)
 
     def calibration(

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from conf.body import Body
 from conf.errors import InputError
 from conf.schema import EngineSettings
+from modeling.families.table import max_positions
 from modeling.folder.source import Source
 from modeling.kinds.decision import joint, readout
 from modeling.kinds.decision.request import MAX_REQUEST_TOKENS, DecisionReply, Request, parse_request
@@ -34,14 +35,14 @@ class Encoder:
         """`head` names a new head to train. Without it, the folder's files say which it has."""
         self.head = head or ("joint" if (source.folder / joint.FILE).exists() else "readout")
         tokenizer, config = load_tokenizer(source), load_config(source)
-        max_positions = getattr(config.get_text_config(), "max_position_embeddings", MAX_REQUEST_TOKENS)
+        positions = max_positions(config.get_text_config(), MAX_REQUEST_TOKENS)
         self._prompts: Callable[[Request], Sequence[Prompt]]
         if self.head == "joint":
-            self._prompts = joint.JointEncoder(tokenizer, max_positions)
+            self._prompts = joint.JointEncoder(tokenizer, positions)
         else:
             self.config = readout.load_decision_config(source, tokenizer)
             try:
-                self._prompts = readout.ReadoutEncoder(tokenizer, self.config, config, max_positions)
+                self._prompts = readout.ReadoutEncoder(tokenizer, self.config, config, positions)
             except ValueError as error:
                 raise InputError(f"The decision template of {source.base} does not render: {error}") from None
 

@@ -18,6 +18,7 @@ from modeling.folder.source import Source
 from modeling.kinds.decision.request import MAX_OPTIONS, Request, check_length
 from modeling.kinds.request import RequestError
 from modeling.network.backbone import Backbone
+from modeling.network.head import Head
 from modeling.private.transformers_api import label_token_ids, published_decision_configs
 from modeling.tree.packing import Path
 
@@ -103,7 +104,10 @@ class ReadoutHead(nn.Module):
         super().__init__()
         self.config = config
         is_jev = hf_model.config.model_type == "jev"
-        self._softcap = getattr(hf_model.config, "softcap" if is_jev else "final_logit_softcapping", None)
+        self._softcap = getattr(hf_model.config, "softcap", None) if is_jev else None
+        self._head = None if is_jev or (head := Head(hf_model)).is_bare else head
+        # In a list, since they are frozen and not ours to store.
+        self._others = self._head.others if self._head else []
         # Not parameters: only a few rows are ever read, and the matrix may be tied or stay on the CPU.
         layer = hf_model.proj if is_jev else hf_model.get_output_embeddings()
         if not isinstance(layer, nn.Linear):
@@ -120,7 +124,14 @@ class ReadoutHead(nn.Module):
         like = self.get_buffer("precision")
         with backbone.backend.autocast(False):
             states = hidden.states[[row[-1] for row in hidden.rows]].to(like)
-            logits = nn.functional.linear(states, self._weight[labels].to(like), self._bias[labels].to(like))
+            weight, bias = self._weight[labels].to(like), self._bias[labels].to(like)
+            for other in self._others:
+                other.to(like)
+
+            def layer(x: Tensor) -> Tensor:
+                return nn.functional.linear(x.to(like), weight, bias)
+
+            logits = self._head.logits(states, layer) if self._head else layer(states)
             if self._softcap:
                 logits = self._softcap * torch.tanh(logits / self._softcap)
             temperatures = like.new_tensor([self.config.temperature.get(p.type, 1.0) for p in prompts])

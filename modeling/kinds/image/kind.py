@@ -91,7 +91,7 @@ class ImageKind(Kind[ImageModel, ImageRequest]):
 
     def dense(self, source: Source) -> "ModelMixin":
         checkpoint.expand(transformer := self.stored(source), folder.empty_transformer(source))
-        return adapter.attach(transformer, source.adapter).merge_and_unload() if source.adapter else transformer
+        return adapter.merged(transformer, source.adapter) if source.adapter else transformer
 
     def write(self, source: Source, hf_model: "ModelMixin", fp4: dict[str, FP4Weight], to: Path) -> None:
         folder.write_transformer(hf_model, fp4, to)

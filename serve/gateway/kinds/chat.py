@@ -33,7 +33,6 @@ NEUTRAL = {
     "echo": False,
     "logit_bias": {},
     "modalities": ["text"],
-    "repetition_penalty": 1,
     "response_format": {"type": "text"},
     "store": False,
     "tool_choice": "none",
@@ -60,6 +59,7 @@ class TextRequest(InferenceRequest):
     min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.1, le=10, description="As in transformers; 1 for none.")
     stop: list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]] | None = Field(None, max_length=MAX_STOPS)
     seed: int | None = None
     n: int | None = Field(None, ge=1, le=MAX_SAMPLES)

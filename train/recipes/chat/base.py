@@ -13,6 +13,7 @@ from conf.errors import InputError
 from conf.schema import Settings
 from modeling.backends.base import Backend
 from modeling.folder.source import Source
+from modeling.kinds.chat.defaults import GenerationConfig
 from modeling.kinds.chat.model import ChatModel
 from modeling.kinds.chat.output import OutputLayer
 from modeling.kinds.chat.render import Renderer, Turn
@@ -36,7 +37,8 @@ class ChatRecipe(Recipe[RowT, dict[str, float]]):
         self.settings = settings
         self.tuned = tuning.TrainableModel(settings, base, backend, trees, classifier=self.is_classifier)
         self.model = self.build(base, backend)
-        self.schedule = settings.train.schedule
+        self.schedule = "plain" if base.is_plain else settings.train.schedule
+        self._base = base
 
     def build(self, base: Source, backend: Backend) -> Any:
         network, sharded = self.tuned.network, self.settings.train.strategy == "fsdp"
@@ -44,9 +46,8 @@ class ChatRecipe(Recipe[RowT, dict[str, float]]):
         engine = replace(
             self.settings.engine, activations=tuning.activations(self.settings, backend), cuda_graphs=False
         )
-        return ChatModel(
-            network, OutputLayer(network.hf_model, backend, engine, sharded), base, self.settings.chat, engine
-        )
+        head = OutputLayer(network.hf_model, backend, engine, sharded, network.is_plain)
+        return ChatModel(network, head, base, self.settings.chat, engine)
 
     @property
     def unshared(self) -> bool:
@@ -76,6 +77,8 @@ class ChatRecipe(Recipe[RowT, dict[str, float]]):
 
     def save(self, to: Path) -> None:
         self.tuned.save(to)
+        if not self.is_classifier:
+            GenerationConfig(self._base).write(self.model.renderer, to)
 
 
 def group_names(settings: Settings) -> tuple[str]:
