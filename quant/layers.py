@@ -1,5 +1,6 @@
 """Finds a model's blocks and linear layers, and tells which of them read the same input."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from quant.linear import PackedLinear
 from quant.nvfp4 import FP4Weight
 
+OTHER_MODALITY = re.compile(r"audio|image_embed|vision")  # some decoders hold such encoders
 TEXT_STREAM = "encoder_hidden_states"
 # Servers fuse these, and then keep one global scale for all of them.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"))
@@ -82,6 +84,7 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the repeated layers of a transformer, by name: the members of its decoder's largest ModuleList."""
     inside = set((decoder_of(model) if isinstance(model, PreTrainedModel) else model).modules())
     lists = [(name, part) for name, part in model.named_modules() if isinstance(part, nn.ModuleList) and part in inside]
+    lists = [(name, part) for name, part in lists if not OTHER_MODALITY.search(name)] or lists
     name, largest = max(lists, key=lambda item: sum(map(torch.numel, item[1].state_dict().values())))
     return {f"{name}.{index}": block for index, block in enumerate(largest)}
 

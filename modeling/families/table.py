@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 class Family:
     trees: bool = True  # it computes a prefix tree in one pass, and a test holds that against its plain pass
     recurrent: bool = False  # it may have layers with a state, which the prefix cache does not hold
+    needs_positions: bool = False  # it does not count the tokens in its own cache
     cpu_fused: bool = False  # the CPU backend has fused layers for it
     cuda_fused: bool = False  # the CUDA backend has fused layers and graphs for it
 
@@ -29,6 +30,8 @@ FAMILIES = {
     "gemma3_text": Family(cuda_fused=True, head_norms=True, gemma_layers=True, activation_key="hidden_activation"),
     "gpt2": Family(),
     "ouro": Family(),
+    "bamba": Family(trees=False, needs_positions=True),
+    "recurrent_gemma": Family(trees=False, needs_positions=True),
 }
 
 

@@ -26,7 +26,7 @@ Built = TypeVar("Built")
 
 @dataclass(frozen=True)
 class Proof:
-    error: float  # relative, against the model's own library
+    error: float  # relative to the model's own library, beyond what rounding to BF16 costs there
     plain_because: str | None = None  # what our shortcuts did, where the plain path has taken their place
 
 

@@ -43,14 +43,17 @@ class Trainable:
         else:
             with experts.hidden(model):
                 layers = {n: x for prefix, block in blocks(model).items() for n, x in linears(block, prefix).items()}
+                targets = [name for name, layer in layers.items() if _takes_lora(model, name, layer)]
                 config = peft.LoraConfig(
                     r=settings.lora_rank,
                     lora_alpha=settings.lora_alpha,
                     lora_dropout=settings.lora_dropout,
-                    target_modules=[name for name, layer in layers.items() if _takes_lora(model, name, layer)],
+                    target_modules=targets,
                     task_type=task,
                 )
                 self._adapted = with_fast_lora(peft.get_peft_model(model, config))
+            if experts.mixtures(model):  # PEFT has shortened the names, and would load those onto the experts too
+                self._adapted.active_peft_config.target_modules = targets
             self._adapted.eval()
         config = self._adapted.active_peft_config
         config.base_model_name_or_path = base.base
@@ -126,6 +129,9 @@ def attach(model: PreTrainedModel, folder: Path, training_for: str | None = None
     config.task_type, config.inference_mode = training_for or config.task_type, not training_for
     if isinstance(model, PreTrainedModel):
         vocabulary.fit(model, folder)
+        adapted_layers = {name.removeprefix("base_model.model.").rpartition(".lora_")[0] for name in tensors} - {""}
+        if experts.mixtures(model) and adapted_layers and adapted_layers <= linears(model).keys():
+            config.target_modules = adapted_layers  # a short name such as `down_proj` would also mean the experts
     try:
         with experts.hidden(model), warnings.catch_warnings(action="ignore"):  # its advice is for whoever trained it
             adapted = peft.get_peft_model(model, config)
@@ -136,7 +142,8 @@ def attach(model: PreTrainedModel, folder: Path, training_for: str | None = None
             result = peft.set_peft_model_state_dict(adapted, tensors)  # it renames those of earlier versions
         if lacking and any(".default" in name for name in result.missing_keys):
             raise ValueError(f"it lacks {len(lacking)} tensors, such as {lacking[0]}")
-        if spare := sorted(result.unexpected_keys):
+        repeated = {name.replace(".default", "") for name in adapted.state_dict()}  # it saves some tensors twice
+        if spare := sorted(set(result.unexpected_keys) - repeated):
             raise ValueError(f"it has no place for {len(spare)} tensors, such as {spare[0]}")
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The adapter in {folder} does not fit its base: {_one_line(error)}.") from None
@@ -147,10 +154,11 @@ def merged(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     """Returns the model with the adapter in its weights. Layers that shared a matrix may each get another update."""
     ties = dict(getattr(model, "all_tied_weights_keys", {}))
     adapted, seen = attach(model, folder), set[int]()
-    for module in (part for part in model.modules() if isinstance(part, nn.Linear | nn.Embedding)):
-        if module.weight.data_ptr() in seen:
-            module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
-        seen.add(module.weight.data_ptr())
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.data_ptr() in seen:
+                module.register_parameter(name, nn.Parameter(parameter.detach().clone(), requires_grad=False))
+            seen.add(parameter.data_ptr())
     try:
         with warnings.catch_warnings(action="ignore"):
             model = adapted.merge_and_unload()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modeling.private.transformers_api import activate_expert, finish_expert, is_mixture
+from modeling.private.transformers_api import activate_expert, finish_expert, is_mixture, is_sorted_mixture
 from quant.layers import Expert
 
 Mixture = Any  # one of transformers' modules for experts, which have no common class
@@ -18,17 +18,24 @@ def mixtures(model: nn.Module) -> dict[str, Mixture]:
     return {name: module for name, module in model.named_modules() if is_mixture(module)}
 
 
+def is_transposed(mixture: Mixture) -> bool:
+    return getattr(mixture, "is_transposed", True)
+
+
 def stacks(mixture: Mixture) -> dict[str, tuple[str, ...]]:
     """Returns the names of its stacked tensors, each with the layers that it holds for an expert."""
-    first = {"gate_up_proj": ("gate_proj", "up_proj")} if mixture.has_gate else {"up_proj": ("up_proj",)}
+    first = (
+        {"gate_up_proj": ("gate_proj", "up_proj")} if getattr(mixture, "has_gate", True) else {"up_proj": ("up_proj",)}
+    )
     return {**first, "down_proj": ("down_proj",)}
 
 
 def matrices(mixture: Mixture, stack: str, tensor: Tensor) -> dict[str, Tensor]:
     """Returns a view [experts, out, in] of the stacked `tensor` for each layer that it holds."""
-    names, tensor = stacks(mixture)[stack], tensor.mT if mixture.is_transposed else tensor
-    interleaved = [tensor[:, index :: len(names)] for index in range(len(names))]
-    return dict(zip(names, tensor.chunk(len(names), 1) if mixture.is_concatenated else interleaved, strict=True))
+    names, tensor = stacks(mixture)[stack], tensor.mT if is_transposed(mixture) else tensor
+    if getattr(mixture, "is_concatenated", True):
+        return dict(zip(names, tensor.chunk(len(names), 1), strict=True))
+    return {name: tensor[:, index :: len(names)] for index, name in enumerate(names)}
 
 
 def split_all(model: nn.Module) -> None:
@@ -48,7 +55,7 @@ def split(mixture: Mixture) -> None:
         delattr(mixture, stack)
     for index, expert in enumerate(experts):
         mixture.add_module(str(index), expert)
-    mixture.forward = types.MethodType(_forward, mixture)
+    mixture.forward = types.MethodType(_sorted_forward if is_sorted_mixture(mixture) else _forward, mixture)
 
 
 @contextlib.contextmanager
@@ -76,6 +83,12 @@ def _forward(mixture: Mixture, hidden_states: Tensor, top_k_index: Tensor, top_k
         out = finish_expert(mixture, _with_bias(mixture, last, index, out), top_k_index[tokens, ranks])
         total.index_add_(0, tokens, (out * top_k_weights[tokens, ranks, None]).to(total.dtype))
     return total
+
+
+def _sorted_forward(mixture: Mixture, hidden_states: Tensor) -> Tensor:
+    runs = hidden_states.view(mixture.num_experts, -1, hidden_states.shape[-1])
+    pairs = ((mixture.get_submodule(str(index)), x) for index, x in enumerate(runs))
+    return torch.cat([one.down_proj(mixture.act_fn(one.gate_proj(x)) * one.up_proj(x)) for one, x in pairs])
 
 
 def _with_bias(mixture: Mixture, stack: str, expert: int, x: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def _expert_names(model: PreTrainedModel, name: str, mixture: experts.Mixture) -
     for stack, parts in experts.stacks(mixture).items():
         layers = [f"{index}.{part}" for index in range(count) for part in parts]
         numbers = torch.arange(len(layers)).view(count, -1, 1)
-        found = as_stored(model, {f"{name}.{stack}": numbers.mT if mixture.is_transposed else numbers})
+        found = as_stored(model, {f"{name}.{stack}": numbers.mT if experts.is_transposed(mixture) else numbers})
         if len(found) == len(layers):
             yield from ((f"{name}.{layers[int(x)]}", stored.removesuffix(".weight")) for stored, x in found.items())
         else:

@@ -23,7 +23,7 @@ from modeling.network import adapter, experts, fp4
 from modeling.network.backbone import Backbone
 from modeling.private.transformers_api import decision_model_loader, drop_named_kernels, published_decision_configs
 from quant import checkpoint
-from quant.layers import blocks, decoder_of
+from quant.layers import StoredFP4, blocks, decoder_of, linears
 from quant.swap import to_kernels
 
 transformers.logging.disable_progress_bar()
@@ -39,10 +39,11 @@ class Network:
 
 
 def load_tokenizer(source: Source) -> TokenizersBackend:
+    """Loads the tokenizer. The family decides its class too, and an adapter's folder does not name the family."""
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.folder_with("tokenizer_config.json"), trust_remote_code=False
-        )
+        config = _any_config(source) if source.folder != source.weights else None
+        folder = source.folder_with("tokenizer_config.json")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"{source.folder} has no tokenizer that loads: {_first_line(error)}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -50,13 +51,17 @@ def load_tokenizer(source: Source) -> TokenizersBackend:
     return tokenizer
 
 
-def load_config(source: Source, classifier: bool = False) -> PreTrainedConfig:
-    """Loads the config. A checkpoint with a published decision head next to its weights gives a JevConfig."""
+def _any_config(source: Source) -> PreTrainedConfig:
     try:
         published, _ = published_decision_configs(source.weights)
-        config = published or transformers.AutoConfig.from_pretrained(source.weights, trust_remote_code=False)
+        return published or transformers.AutoConfig.from_pretrained(source.weights, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"{source.weights}/config.json does not load: {_first_line(error)}") from None
+
+
+def load_config(source: Source, classifier: bool = False) -> PreTrainedConfig:
+    """Loads the config. A checkpoint with a published decision head next to its weights gives a JevConfig."""
+    config = _any_config(source)
     if classifier and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise InputError(f"{source.base} is a {config.model_type} model, which has no form as a sequence classifier.")
     if not classifier and config.model_type != "jev" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -134,6 +139,9 @@ def place(decoder: nn.Module, backend: Backend, engine: EngineSettings, fuse: bo
         dtype = torch.float32 if widen else next(decoder.parameters()).dtype
         for block in blocks(decoder).values():
             to_kernels(block, lambda layers: backend.linear(layers, engine, dtype), fuse=fuse)
+        for name, layer in linears(decoder).items():
+            if isinstance(layer, StoredFP4):  # outside the blocks
+                decoder.set_submodule(name, backend.linear([layer], engine, dtype) or layer)
     for module in decoder.modules():
         if module in skipped:
             continue

@@ -25,6 +25,7 @@ from quant.layers import blocks, decoder_of
 
 TEXT = "The ferry left at nine, but the harbour office only answered my 2 letters a week later. Why was that?"
 TOKENS, SHARED, SPECIAL = 24, 4, 8  # of the first path; those that the second shares with it; an adapter's own in it
+MOST_ROUNDING = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,17 @@ class Reference:
     paths: list[Path]
     states: list[Tensor]  # of each path: [tokens, hidden]
     logits: list[Tensor]  # [tokens, vocabulary], or a classifier's [labels]; a decision model has none
+    rounding: float  # the error that matmuls in BF16 cause in transformers itself
     looks_ahead: bool  # a token's state depends on later tokens
 
     @torch.no_grad()
     def error_of(self, backbone: Backbone) -> float:
         hidden = backbone(self.paths)
-        return max(typical_error(hidden.states[row], x) for row, x in zip(hidden.rows, self.states, strict=True))
+        return max(self.error(hidden.states[row], x) for row, x in zip(hidden.rows, self.states, strict=True))
+
+    def error(self, found: Tensor, expected: Tensor) -> float:
+        """Returns the relative error beyond what rounding explains. Some models are far more sensitive than others."""
+        return max(0.0, typical_error(found, expected) - self.rounding)
 
 
 @torch.no_grad()
@@ -56,12 +62,13 @@ def reference_of(source: Source, classifier: bool = False) -> Reference:
 
 
 def _load(source: Source, classifier: bool) -> PreTrainedModel:
+    model = None
     if checkpoint.is_fp4(source.weights) and not classifier and _library_expands(source):
         expanding = transformers.CompressedTensorsConfig(dequantize=True)
         options = {"config": load_config(source), "quantization_config": expanding, "trust_remote_code": False}
-        model = transformers.AutoModelForCausalLM.from_pretrained(source.weights, **options).eval()
-    else:
-        model = load_weights(source, classifier, expand=True)
+        with contextlib.suppress(RuntimeError):  # it cannot expand the families whose tensors it also joins
+            model = transformers.AutoModelForCausalLM.from_pretrained(source.weights, **options).eval()
+    model = model or load_weights(source, classifier, expand=True)
     if source.adapter:
         config = adapter.read_config(source.adapter)
         vocabulary.fit(model, source.adapter)
@@ -84,15 +91,21 @@ def _library_expands(source: Source) -> bool:
 
 
 def _ask(model: PreTrainedModel, source: Source) -> Reference:
-    decoder, states, logits = decoder_of(model), list[Tensor](), list[Tensor]()
-    paths = _paths(source, model)
+    decoder, paths, states, logits = decoder_of(model), _paths(source, model), list[Tensor](), list[Tensor]()
+
+    def run(path: Path) -> Tensor:
+        if model.config.model_type == "jev":
+            decoder(input_ids=torch.tensor([path]))
+        else:
+            logits.append(model(input_ids=torch.tensor([path])).logits[0].float())
+        return states.pop()
+
     with _in_fp32(model), decoder.register_forward_hook(lambda _module, _inputs, out: states.append(out[0][0])):
-        for path in [*paths, paths[0][:SHARED]]:
-            if model.config.model_type == "jev":
-                decoder(input_ids=torch.tensor([path]))
-            else:
-                logits.append(model(input_ids=torch.tensor([path])).logits[0].float())
-    return Reference(paths, states[:-1], logits[:-1], looks_ahead=typical_error(states[-1], states[0][:SHARED]) > 1e-3)
+        exact, rounding = list(map(run, paths)), 0.0
+        looks_ahead = typical_error(run(paths[0][:SHARED]), exact[0][:SHARED]) > 1e-3
+        with contextlib.suppress(RuntimeError), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            rounding = max(typical_error(run(path), x) for path, x in zip(paths, exact, strict=True))
+    return Reference(paths, exact, logits[: len(paths)], min(rounding, MOST_ROUNDING), looks_ahead)
 
 
 def _paths(source: Source, model: PreTrainedModel) -> list[Path]:

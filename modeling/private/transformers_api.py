@@ -38,7 +38,12 @@ def as_stored(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, T
 
 def is_mixture(module: nn.Module) -> bool:
     """Returns whether the module holds the matrices of all its experts in stacked tensors."""
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated")
+    return is_sorted_mixture(module) or (hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"))
+
+
+def is_sorted_mixture(module: nn.Module) -> bool:
+    """Returns whether it is Llama 4's, which takes an equal run of rows for each expert and describes no layout."""
+    return type(module).__name__ == "Llama4TextExperts"
 
 
 def activate_expert(mixture: nn.Module, projected: Tensor) -> Tensor:

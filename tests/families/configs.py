@@ -46,6 +46,7 @@ OWN = {  # what a family needs beyond the rules
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
     },
     "dots1": {"n_shared_experts": 1},
+    "ergo": {"first_dense_intermediate_size": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 16},

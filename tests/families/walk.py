@@ -1,6 +1,5 @@
 """Takes one family through training, export, quantisation, reloading and generation."""
 
-import re
 from dataclasses import dataclass
 
 import torch
@@ -90,9 +89,11 @@ def _steps(base, folder):
     if not (dense_error < 0.05 and fp4_error < 0.8):
         return Outcome("wrong", f"its replies are {dense_error:.2g} off in BF16, and {fp4_error:.2g} in FP4")
     with safe_open(fp4 / "model.safetensors", "pt") as file:
-        has_experts = any(re.search(r"experts\.\w*\d+\..*weight_packed", name) for name in file.keys())  # noqa: SIM118
+        of_experts = [name for name in file.keys() if ".experts." in name]  # noqa: SIM118
+    is_packed = any(name.endswith("weight_packed") for name in of_experts)
     notes = {
-        "experts in FP4": has_experts,
+        "experts in FP4": is_packed,
+        "experts in BF16": of_experts and not is_packed,
         "no cache": shortcuts.get("model's own cache", "on") != "on",
         "plain path": any(proof.plain_because for proof in proofs),
     }

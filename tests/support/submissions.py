@@ -17,7 +17,7 @@ def submission(id, *overrides, **changes):
     fields |= {"flags": {}, "model": id, "confined": False, "artifact_hash": "", "ramp": 1.0, "is_paused": False}
     fields |= {"strikes": 0, "attempts": 1, "created_at": 0, "changed_at": 0, "checked_at": 0, "ramped_at": 0}
     fields |= {"figures": {"baseline_ms": {"p50": 50, "p95": 80}}}
-    return Submission(id, stored_settings=_stored(overrides), **fields | changes)
+    return Submission(id, **fields | {"stored_settings": _stored(overrides)} | changes)
 
 
 def checked(verdict, started, ended):

@@ -46,6 +46,12 @@ FAMILIES = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 1024},
     "gpt_neox": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
+OTHERS = {  # for a few tests each; `tests/families` has them all
+    "qwen3_moe": SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "hyperclovax": SHAPE | {"logits_scaling": 0.25},
+    "gemma2": SHAPE | {"final_logit_softcapping": 1.0},
+    "bert": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
+}
 
 # Model-written, like the sample, but from so few sentences that a tiny model can learn them.
 TICKETS = [json.loads(line) for line in Path(__file__).with_name("tickets.jsonl").read_text().splitlines()]
@@ -78,7 +84,7 @@ def _tokenizer():
 def model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.08}
-    config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | tokens | changes)
+    config = transformers.AutoConfig.for_model(family, **(FAMILIES | OTHERS)[family] | tokens | changes)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
+from conf.errors import InputError
 from conf.schema import TrainSettings
 from modeling.backends.base import Backend
 from train.data.order import share_out
@@ -63,6 +64,8 @@ class Parallel:
             with (no_sync or contextlib.nullcontext)():
                 with self._autocast():  # a worker without rows still takes part, with a weight of zero
                     terms = self._module([batch[i] for i in piece] or batch[:1])
+                if not terms["loss"].requires_grad:
+                    raise InputError("No gradient reaches the adapter in this family: set model.full=true.")
                 calls, weight = self._block_calls, min(1, len(piece)) / count
                 (terms["loss"] * weight * workers()).backward()  # the workers' gradients are averaged
             self.rematerialized = self._block_calls > calls

@@ -8,7 +8,6 @@ import transformers
 from torch import Tensor
 
 from conf.errors import CheckError, InputError
-from modeling.backends.shortcuts import typical_error
 from modeling.folder.source import GENERATION_CONFIG, Source
 from modeling.kinds.chat.model import ChatModel
 from modeling.kinds.chat.request import Messages
@@ -43,8 +42,8 @@ class ChatDistance:
         hidden = model.backbone(paths)
         pairs = [(hidden.states[row], logits) for row, logits in zip(hidden.rows, expected, strict=True)]
         if served:
-            pairs += zip(_decoded(model, paths), [logits[-DECODED - 1 :] for logits in expected], strict=True)
-        return max(typical_error(model.head(states), logits) for states, logits in pairs)
+            pairs.append((_decoded(model, paths), torch.cat([logits[-DECODED - 1 :] for logits in expected])))
+        return max(self._reference.error(model.head(states), logits) for states, logits in pairs)
 
     def _check_tokens(self, model: ChatModel) -> None:
         if lost := self._ends - model.ends:
@@ -63,11 +62,11 @@ class ChatDistance:
 
 
 @torch.inference_mode()
-def _decoded(model: ChatModel, paths: list[Path]) -> list[Tensor]:
+def _decoded(model: ChatModel, paths: list[Path]) -> Tensor:
     """Returns each path's last states, as the engine computes them in a batch of replies."""
     memory, prompts = model.engine.memory, [path[:-DECODED] for path in paths]
     states = [memory.prefill(prompts)]
     places = [place for prompt in prompts for place in memory.follow(prompt, [()])]
     states += [memory.decode(places, [path[step] for path in paths]).clone() for step in range(-DECODED, 0)]
     memory.clear()
-    return list(torch.stack(states, 1))
+    return torch.stack(states, 1).flatten(0, 1)

@@ -14,6 +14,7 @@ from transformers import Cache
 
 from conf.schema import EngineSettings
 from modeling.backends.shortcuts import ROUNDED, DisagreementError, typical_error
+from modeling.families.table import family_of
 from modeling.network.backbone import Backbone
 from modeling.network.inference import Inference
 from modeling.tree.cache import Cursor, PrefixCache
@@ -110,7 +111,10 @@ class PathMemory:
 
     def _passes(self, name: str, steps: Sequence[int]) -> bool:
         """Returns whether a path that is computed in such `steps` gets the states of one whole pass."""
-        path, ends = probe_paths(self._backbone.decoder.config.vocab_size)[0], np.cumsum(steps)
+        config, ends = self._backbone.decoder.config, np.cumsum(steps)
+        path = probe_paths(config.vocab_size)[0]
+        if (padding := getattr(config, "pad_token_id", None)) in range(config.vocab_size):
+            path = (path[0], int(padding or 0), *path[2:])  # some families leave it out when they count positions
 
         def check(sequel: Sequel) -> None:
             found = torch.stack([self._extend(sequel, path[len(sequel.path) : end]) for end in ends])
@@ -154,7 +158,9 @@ class PathMemory:
 
     def _extend(self, sequel: Sequel, tokens: Path) -> Tensor:
         input_ids = self._backbone.backend.tensor(np.array([tokens]))
-        output = self._backbone.decoder(input_ids=input_ids, cache=sequel.cache, use_cache=True)
+        places = len(sequel.path) + torch.arange(len(tokens), device=input_ids.device)[None]
+        options = {"position_ids": places} if family_of(self._backbone.decoder.config).needs_positions else {}
+        output = self._backbone.decoder(input_ids=input_ids, cache=sequel.cache, use_cache=True, **options)
         sequel.path, sequel.cache = sequel.path + tokens, output.cache
         return output.last_hidden_state[0, -1]
 

@@ -11,7 +11,6 @@ from conf.body import Body
 from conf.schema import EngineSettings, Settings
 from modeling.backends.base import Backend
 from modeling.backends.cpu.backend import CpuBackend
-from modeling.backends.shortcuts import typical_error
 from modeling.folder.source import Source
 from modeling.kinds.agreement import Agreement
 from modeling.kinds.base import Distance, Measure
@@ -68,7 +67,7 @@ class DecisionKind(LanguageKind[DecisionModel, Encoded]):
             if isinstance(model.head, ReadoutHead) and reference.logits:
                 path, rows = reference.paths[0], sorted(set(reference.paths[0]))  # any tokens can stand for labels
                 prompts = [ReadoutPrompt(path[:end], "", tuple(rows)) for end in range(len(path) - 4, len(path) + 1)]
-                errors.append(typical_error(model.head(model.backbone, prompts), reference.logits[0][-5:, rows]))
+                errors.append(reference.error(model.head(model.backbone, prompts), reference.logits[0][-5:, rows]))
             return max(errors)
 
         return distance

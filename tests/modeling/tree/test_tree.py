@@ -55,7 +55,7 @@ def test_the_tree_gives_the_plain_forward_and_backward(family):
 
 
 def test_every_family_that_takes_trees_is_tested():
-    assert set(FAMILIES) < set(tiny.FAMILIES)
+    assert {name for name, family in FAMILIES.items() if family.trees} < set(tiny.FAMILIES)
 
 
 def test_attention_cost_follows_the_tree_and_not_the_square_of_the_batch():
