@@ -1,7 +1,8 @@
 """Runs token paths through a transformers decoder: as one prefix tree, or each path by itself."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,6 +68,13 @@ class Backbone(nn.Module):
 
     def count(self, tokens: int) -> None:
         self._decoder.tokens_computed += tokens
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Keeps the tokens of a check out of `tokens_computed`."""
+        before = self.tokens_computed
+        yield
+        self._decoder.tokens_computed = before
 
     def accelerate(self, engine: EngineSettings) -> None:
         """Turns on what only suits inference: the prefix cache, and the backend's shortcuts."""

@@ -1,8 +1,9 @@
 """What plain transformers and PEFT make of a few inputs. None of Seatrial's shortcuts has a part in it."""
 
 import contextlib
+import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import peft
@@ -25,6 +26,7 @@ from quant.layers import blocks, decoder_of
 
 TEXT = "The ferry left at nine, but the harbour office only answered my 2 letters a week later. Why was that?"
 TOKENS, SHARED, SPECIAL = 24, 4, 8  # of the first path; those that the second shares with it; an adapter's own in it
+MORE_PATHS = 5  # for a mixture of experts
 MOST_ROUNDING = 0.2
 
 
@@ -35,15 +37,22 @@ class Reference:
     logits: list[Tensor]  # [tokens, vocabulary], or a classifier's [labels]; a decision model has none
     rounding: float  # the error that matmuls in BF16 cause in transformers itself
     looks_ahead: bool  # a token's state depends on later tokens
+    routes: bool  # it is a mixture of experts
 
-    @torch.no_grad()
-    def error_of(self, backbone: Backbone) -> float:
-        hidden = backbone(self.paths)
-        return max(self.error(hidden.states[row], x) for row, x in zip(hidden.rows, self.states, strict=True))
+    def states_of(self, backbone: Backbone) -> list[Tensor]:
+        with torch.no_grad(), backbone.uncounted():
+            hidden = backbone(self.paths)
+        return [hidden.states[row] for row in hidden.rows]
 
-    def error(self, found: Tensor, expected: Tensor) -> float:
-        """Returns the relative error beyond what rounding explains. Some models are far more sensitive than others."""
-        return max(0.0, typical_error(found, expected) - self.rounding)
+    def error(self, found: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+        """Returns the paths' relative error beyond what rounding explains. Some models are far more sensitive to it."""
+        return max(0.0, _overall(found, expected, self.routes) - self.rounding)
+
+
+def _overall(found: Iterable[Tensor], expected: Iterable[Tensor], routes: bool) -> float:
+    """Returns the worst path's error. Where rounding may send a whole path through other experts, the median's."""
+    errors = [typical_error(*pair) for pair in zip(found, expected, strict=True)]
+    return statistics.median(errors) if routes else max(errors)
 
 
 @torch.no_grad()
@@ -71,6 +80,7 @@ def _load(source: Source, classifier: bool) -> PreTrainedModel:
     model = model or load_weights(source, classifier, expand=True)
     if source.adapter:
         config = adapter.read_config(source.adapter)
+        config.task_type = None if classifier and config.task_type != "SEQ_CLS" else config.task_type
         vocabulary.fit(model, source.adapter)
         try:
             peft.PeftModel.from_pretrained(model, source.adapter, config=config, torch_device="cpu")
@@ -92,6 +102,8 @@ def _library_expands(source: Source) -> bool:
 
 def _ask(model: PreTrainedModel, source: Source) -> Reference:
     decoder, paths, states, logits = decoder_of(model), _paths(source, model), list[Tensor](), list[Tensor]()
+    if routes := any("expert" in name for name, _ in model.named_parameters()):
+        paths += [paths[0][start : start + 2 * SHARED + 2] for start in range(1, MORE_PATHS + 1)]
 
     def run(path: Path) -> Tensor:
         if model.config.model_type == "jev":
@@ -104,8 +116,8 @@ def _ask(model: PreTrainedModel, source: Source) -> Reference:
         exact, rounding = list(map(run, paths)), 0.0
         looks_ahead = typical_error(run(paths[0][:SHARED]), exact[0][:SHARED]) > 1e-3
         with contextlib.suppress(RuntimeError), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-            rounding = max(typical_error(run(path), x) for path, x in zip(paths, exact, strict=True))
-    return Reference(paths, exact, logits[: len(paths)], min(rounding, MOST_ROUNDING), looks_ahead)
+            rounding = _overall(map(run, paths), exact, routes)
+    return Reference(paths, exact, logits[: len(paths)], min(rounding, MOST_ROUNDING), looks_ahead, routes)
 
 
 def _paths(source: Source, model: PreTrainedModel) -> list[Path]:

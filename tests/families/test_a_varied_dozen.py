@@ -2,7 +2,7 @@ import pytest
 
 from tests.families.walk import Outcome, walk
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
 
 DOZEN = {
     "bert": "",  # its head has layers of its own

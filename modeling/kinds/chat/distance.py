@@ -38,12 +38,12 @@ class ChatDistance:
     @torch.no_grad()
     def __call__(self, model: ChatModel, served: bool) -> float:
         self._check_tokens(model)
-        paths, expected = self._reference.paths, self._reference.logits
-        hidden = model.backbone(paths)
-        pairs = [(hidden.states[row], logits) for row, logits in zip(hidden.rows, expected, strict=True)]
+        reference = self._reference
+        errors = [reference.error(map(model.head, reference.states_of(model.backbone)), reference.logits)]
         if served:
-            pairs.append((_decoded(model, paths), torch.cat([logits[-DECODED - 1 :] for logits in expected])))
-        return max(self._reference.error(model.head(states), logits) for states, logits in pairs)
+            endings = [logits[-DECODED - 1 :] for logits in reference.logits]
+            errors.append(reference.error(map(model.head, _decoded(model, reference.paths)), endings))
+        return max(errors)
 
     def _check_tokens(self, model: ChatModel) -> None:
         if lost := self._ends - model.ends:
@@ -62,11 +62,11 @@ class ChatDistance:
 
 
 @torch.inference_mode()
-def _decoded(model: ChatModel, paths: list[Path]) -> Tensor:
+def _decoded(model: ChatModel, paths: list[Path]) -> list[Tensor]:
     """Returns each path's last states, as the engine computes them in a batch of replies."""
     memory, prompts = model.engine.memory, [path[:-DECODED] for path in paths]
     states = [memory.prefill(prompts)]
     places = [place for prompt in prompts for place in memory.follow(prompt, [()])]
     states += [memory.decode(places, [path[step] for path in paths]).clone() for step in range(-DECODED, 0)]
     memory.clear()
-    return torch.stack(states, 1).flatten(0, 1)
+    return list(torch.stack(states, 1))

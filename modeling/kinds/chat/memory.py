@@ -122,7 +122,8 @@ class PathMemory:
             if not error <= (CACHE_ERROR if found.dtype == torch.float32 else ROUNDED):
                 raise DisagreementError(f"it differs from a whole pass by {error:.2g}")
 
-        return self._backbone.backend.shortcuts.attempt(name, Sequel, check) is not None
+        with self._backbone.uncounted():
+            return self._backbone.backend.shortcuts.attempt(name, Sequel, check) is not None
 
     def known(self, path: Path) -> int:
         starts = self._sequels if self.takes_chunks else ()

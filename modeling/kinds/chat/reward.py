@@ -153,13 +153,14 @@ class RewardKind(LanguageKind[RewardModel, Encoded]):
 
         @torch.no_grad()
         def distance(model: RewardModel, served: bool) -> float:
-            found, expected = model.logits(reference.paths).cpu(), torch.stack(reference.logits)
-            # A score may lie near zero by chance, so its error is relative to the size that scores can have.
-            size = (
-                reference.states[0].square().mean().sqrt() * model.score.weight.norm().item() if model.backbone else 0
-            )
-            of_scores = ((found - expected).abs().max() / max(1, size, expected.abs().max())).item()
-            return max(of_scores, reference.error_of(model.backbone) if model.backbone else 0)
+            expected = torch.stack(reference.logits)
+            if not model.backbone:
+                error = (model.logits(reference.paths).cpu() - expected).abs().max() / expected.abs().max().clamp(min=1)
+                return error.item()
+            states = reference.states_of(model.backbone)
+            last = torch.stack([x[-1] for x in reference.states]).to(states[0].device)
+            of_head = (model.score(last).cpu() - expected).abs().max() / expected.abs().max().clamp(min=1)
+            return max(of_head.item(), reference.error(states, reference.states))
 
         return distance
 

@@ -63,11 +63,12 @@ class DecisionKind(LanguageKind[DecisionModel, Encoded]):
 
         @torch.no_grad()
         def distance(model: DecisionModel, served: bool) -> float:
-            errors = [reference.error_of(model.backbone)]
+            errors = [reference.error(reference.states_of(model.backbone), reference.states)]
             if isinstance(model.head, ReadoutHead) and reference.logits:
-                path, rows = reference.paths[0], sorted(set(reference.paths[0]))  # any tokens can stand for labels
-                prompts = [ReadoutPrompt(path[:end], "", tuple(rows)) for end in range(len(path) - 4, len(path) + 1)]
-                errors.append(reference.error(model.head(model.backbone, prompts), reference.logits[0][-5:, rows]))
+                rows = sorted(set(reference.paths[0]))  # any tokens can stand for labels
+                with model.backbone.uncounted():
+                    found = model.head(model.backbone, [ReadoutPrompt(x, "", tuple(rows)) for x in reference.paths])
+                errors.append(reference.error([found], [torch.stack([x[-1, rows] for x in reference.logits])]))
             return max(errors)
 
         return distance

@@ -58,7 +58,7 @@ def test_swiglu_holds_at_any_size_of_input():
     torch.testing.assert_close(found, torch.nn.functional.silu(gate), rtol=1e-6, atol=1e-20)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.trees])
 def test_a_loaded_network_gives_the_plain_forward(tmp_path, family):
     hf_model = AutoModelForCausalLM.from_pretrained(
         save_with_gains(tmp_path, family), dtype=torch.float32

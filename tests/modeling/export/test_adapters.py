@@ -119,7 +119,7 @@ def test_an_adapter_on_experts_gives_pefts_logits(tmp_path):
     base = tiny.save(tmp_path / "base", "qwen3_moe")
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["experts.down_proj"])
     adapted = save_adapter(base, tmp_path / "adapter", config)
-    assert_unmerged_and_merged_match(adapted, base, tmp_path / "adapter", share=0.8)  # rounding reroutes a few
+    assert_unmerged_and_merged_match(adapted, base, tmp_path / "adapter", share=0.3)  # rounding reroutes a token
 
 
 @pytest.mark.parametrize(
