@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()  # each load of a model collects garbage, and would spend a third of a second on the imported modules
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("SEATRIAL_HOME", str(tmp_path / "home"))

@@ -31,7 +31,6 @@ FAMILIES = {
     "gpt2": Family(),
     "ouro": Family(),
     "bamba": Family(trees=False, needs_positions=True),
-    "recurrent_gemma": Family(trees=False, needs_positions=True),
 }
 
 

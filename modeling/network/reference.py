@@ -75,7 +75,7 @@ def _load(source: Source, classifier: bool) -> PreTrainedModel:
     if checkpoint.is_fp4(source.weights) and not classifier and _library_expands(source):
         expanding = transformers.CompressedTensorsConfig(dequantize=True)
         options = {"config": load_config(source), "quantization_config": expanding, "trust_remote_code": False}
-        with contextlib.suppress(RuntimeError):  # it cannot expand the families whose tensors it also joins
+        with contextlib.suppress(RuntimeError, ValueError):  # it cannot expand the families whose tensors it also joins
             model = transformers.AutoModelForCausalLM.from_pretrained(source.weights, **options).eval()
     model = model or load_weights(source, classifier, expand=True)
     if source.adapter:

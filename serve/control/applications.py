@@ -1,6 +1,7 @@
 """The Serve applications: one gateway, one supervisor, and those of the running submissions."""
 
 import math
+import re
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -92,7 +93,8 @@ def wait_for(name: str, timeout_s: float) -> None:
 def _cause(app: ApplicationStatusOverview) -> str:
     """Returns the last line of what Serve says, which for a traceback is the error itself."""
     messages = [deployment.message for deployment in app.deployments.values() if deployment.message]
-    return "".join((messages or [app.message])[0].strip().splitlines()[-1:])
+    line = "".join((messages or [app.message])[0].strip().splitlines()[-1:])
+    return re.sub(r"^conf\.errors\.\w+: ", "", line)  # our own errors are whole sentences
 
 
 def start(submission: Submission, artifacts_url: str, gpus: float) -> None:

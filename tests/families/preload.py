@@ -1,5 +1,6 @@
 """Loads and compiles what every family's process needs, once, before those processes are forked."""
 
+import atexit
 import gc
 import itertools
 
@@ -14,3 +15,4 @@ for fp4, bf16_inputs in itertools.product([False, True], {False, supported_isas(
     gemm(supported_isas()[0], fp4, bf16_inputs)
 tiny.tokenizer()
 gc.freeze()
+atexit.register(gc.unfreeze)

@@ -65,7 +65,7 @@ class Parallel:
                 with self._autocast():  # a worker without rows still takes part, with a weight of zero
                     terms = self._module([batch[i] for i in piece] or batch[:1])
                 if not terms["loss"].requires_grad:
-                    raise InputError("No gradient reaches the adapter in this family: set model.full=true.")
+                    raise InputError("No gradient reaches the adapter in this family of models: name another base.")
                 calls, weight = self._block_calls, min(1, len(piece)) / count
                 (terms["loss"] * weight * workers()).backward()  # the workers' gradients are averaged
             self.rematerialized = self._block_calls > calls
