@@ -85,6 +85,9 @@ def _run_stages(fleet: Fleet, id: str, is_command: bool, deploy: bool) -> None:
             fleet.artifacts.check_root()  # or it would be made anew, beneath the disk that is not mounted
         with fleet.stage(id, "convert"):
             fleet.registry.update(id, **_convert(fleet, submission, is_command))
+        if cause := fleet.registry.get(id).figures.get("proof", {}).get("plain_because"):
+            fleet.registry.log(id, "shortcut", "proof", message := f"The model takes the slower plain path: {cause}.")
+            log.info(f"{id}: {message}")
     if deploy and submission.status == Status.PENDING:
         fleet.deploy_and_check(id, "pipeline")
 
