@@ -22,7 +22,7 @@ from registry.submission import Status
 from serve.control.hosting import Hosting
 from serve.control.placement import GpuPlacer
 from serve.policy.routing import Routes
-from serve.replica.runner import ModelRunner
+from serve.replica.runner import runner_for
 
 WORDS = PROSE.read_text().split() * 3
 
@@ -51,7 +51,7 @@ def _answer(requests: int = 1, words: int = 20, options: int = 4) -> float:
         return {"state": " ".join(WORDS[index : index + words]), "questions": {"topic": question}}
 
     async def ask(model: DecisionModel, count: int) -> None:
-        host = ModelRunner(model, model.backbone.backend.batch_tokens, compute)
+        host = runner_for(model, model.backbone.backend.batch_tokens, compute)
         assert all(
             isinstance(reply, Piece) for reply in await asyncio.gather(*(host.infer(body(i)) for i in range(count)))
         )

@@ -65,14 +65,14 @@ class HostOnly(InterpretedBackend):
         return Graphs(idle, inputs, cache.capacity if cache else 0, self.buckets, self._capturing())
 
 
-def _choose(states: Tensor, draws: Sequence[Draw]) -> list[Choice]:
+def _sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
     return [Choice(1000 + int(1000 * draw.uniform)) for draw in draws]
 
 
 def decoding(context: int) -> Engine:
     """Returns an engine whose replies have all had their prefill."""
     model = load_chat(open_source(ModelSettings.base), EngineSettings(), ChatSettings(cache_mb=4096), HostOnly())
-    engine, random = Engine(model.engine.memory, _choose, 2048), np.random.default_rng(0)
+    engine, random = Engine(model.engine.memory, lambda states: states, _sample, 2048), np.random.default_rng(0)
     prompts = [tuple(random.integers(1000, 9000, context).tolist()) for _ in range(REPLIES)]
     engine.generations += [model.generation(ChatRequest(prompt, 2 * STEPS)) for prompt in prompts]
     while not all(generation.replies[0].length for generation in engine.generations):

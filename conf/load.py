@@ -131,6 +131,11 @@ def _check(settings: Settings) -> None:
     replicas = settings.serve.replicas
     if not re.fullmatch(r"[1-9][0-9]{0,3}(-[1-9][0-9]{0,3})?", replicas) or operator.gt(*settings.serve.replica_range):
         raise InputError(f"serve.replicas={replicas} is not valid: use a number from 1, or a range such as 1-4.")
+    gpus, is_relayed = settings.serve.gpus or 0, settings.engine.name == "vllm"
+    if gpus > 1 and not (is_relayed and gpus == int(gpus)):
+        raise InputError(f"serve.gpus={gpus:g} is not valid: use at most 1, or a whole number with engine.name=vllm.")
+    if is_relayed and settings.chat.share_base:
+        raise InputError("chat.share_base=true is not valid with engine.name=vllm, which serves merged weights.")
     for key, text in (("template", settings.chat.template), ("reward_template", settings.chat.reward_template)):
         if text is not None and "{{" not in text:
             raise InputError(f"chat.{key} prints nothing of the messages: give the template's text, not a file's name.")

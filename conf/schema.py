@@ -125,6 +125,7 @@ class ChatSettings:
     drop_old_messages: bool = setting(False, "Drop whole old messages from a history that is too long.")
     cache_mb: int | None = setting(None, "Cache of running and recent conversations. Unset: 512; on a GPU, more.", 1)
     prefill_tokens: int | None = setting(None, "Prompt tokens between two decode steps. Unset: 256; GPU, 2,048.", 1)
+    draft_tokens: int | None = setting(None, "Guessed tokens that one step checks. Unset: 7; GPU, none.", 0, 31)
     share_base: bool = setting(False, "Keep the adapter unshared, and share replicas with others on the same base.")
     keep_text: bool = setting(False, "Store prompts and replies, so that preference votes can be exported.")
 
@@ -162,6 +163,7 @@ class QuantSettings:
 
 @dataclass(frozen=True)
 class EngineSettings:
+    name: str = setting("seatrial", "What generates a chat model's replies.", of=("seatrial", "vllm"))
     activations: str = setting(
         "bf16", "The inputs of matmuls, where the hardware gains by it; `fp8` is for FP4.", of=("bf16", "fp32", "fp8")
     )
@@ -182,7 +184,7 @@ class ServeSettings:
         (), "Where models submitted over HTTP may lie, besides `SEATRIAL_HOME/runs`."
     )
     replicas: str = setting("1", "Replicas of a submission: a number, or a range such as `1-4` to autoscale.")
-    gpus: float | None = setting(None, "A replica's share of a GPU. Unset: by the memory that it needs.", 0, 1)
+    gpus: float | None = setting(None, "A replica's share of a GPU, or vLLM's GPUs. Unset: by its memory.", 0, 64)
     batch_tokens: int | None = setting(
         None, "Tokens in a batch; a longer request runs alone. Unset: 512; GPU, 8,192.", 1
     )

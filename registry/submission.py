@@ -9,12 +9,19 @@ from enum import StrEnum
 from functools import cached_property
 from typing import TypedDict
 
-from conf.load import restore
+from conf.load import flatten, restore
 from conf.migrations import BEFORE_THE_KEY, current_key
 from conf.schema import Settings, StoredSettings
 from registry.figures import Figures
 
-REPLICA_SETTINGS = "engine.", "serve.replicas", "serve.gpus"
+REPLICA_SETTINGS = (
+    "engine.",
+    "serve.replicas",
+    "serve.gpus",
+    "chat.cache_mb",
+    "chat.prefill_tokens",
+    "chat.draft_tokens",
+)
 
 
 class Status(StrEnum):
@@ -135,7 +142,7 @@ class Submission:
         """
         if not self.shares_base:
             return self.id
-        wanted = [value for key, value in sorted(self.stored_settings.items()) if key.startswith(REPLICA_SETTINGS)]
+        wanted = [value for key, value in sorted(flatten(self.settings).items()) if key.startswith(REPLICA_SETTINGS)]
         identity = json.dumps([self.figures["shared_base"], wanted])
         return f"base-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 

@@ -30,6 +30,7 @@ class Backend(ABC):
     repeat_tolerance: ClassVar[float]  # how far two runs of the same training steps may end apart
     batch_tokens: ClassVar[int]  # the default of `serve.batch_tokens`
     prefill_tokens: ClassVar[int]  # and of `chat.prefill_tokens`
+    draft_tokens: ClassVar[int] = 0  # and of `chat.draft_tokens`
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.shortcuts = device, Shortcuts()

@@ -50,6 +50,9 @@ class SharedWeights(Protocol):
     def adapt(self, source: Source, settings: Settings) -> Model:
         """Returns a model on the one copy of the base. The first source brings the weights."""
 
+    def forget(self, model: Any) -> None:
+        """Frees what the base holds for one of its models."""
+
 
 @dataclass(frozen=True)
 class Fidelity(ABC):

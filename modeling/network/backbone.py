@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +66,10 @@ class Backbone(nn.Module):
     def tokens_computed(self) -> int:
         return self._decoder.tokens_computed
 
+    def use_adapters(self, select: Callable[[Batch], Batch]) -> None:
+        """From now on, each token of a path names its adapter."""
+        self._decoder.select_adapters = select
+
     def count(self, tokens: int) -> None:
         self._decoder.tokens_computed += tokens
 
@@ -125,7 +129,7 @@ class Backbone(nn.Module):
         """Returns the states of the batch's tokens. `store` adds the keys and values of the others to theirs."""
         self.count(len(batch))
         attention = self._training_attention if torch.is_grad_enabled() else self._attention
-        return self._decoder.states(batch, TreePass(attention(batch), store, leaves), loops)
+        return self._decoder.states(self._decoder.prepared(batch), TreePass(attention(batch), store, leaves), loops)
 
     @torch.no_grad()
     def _probe(self) -> Tensor:

@@ -1,6 +1,7 @@
 """Forward passes without gradients: over the prefix cache, and through each shortcut that has proved itself."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -37,7 +38,7 @@ class Inference:
     def compute(self, tree: Tree) -> Tensor:
         """Returns the states of all tokens. It is for an `Inference` without a cache."""
         self._decoder.tokens_computed += len(tree)
-        return self._forward(Batch.of(tree))
+        return self._forward(self._decoder.prepared(Batch.of(tree)))
 
     def prefill(self, tree: Tree, wanted: np.ndarray | slice = slice(None)) -> Tensor:
         """Returns the states of the `wanted` tokens. Only what the cache lacks is computed; `tree` must fit in it."""
@@ -52,18 +53,22 @@ class Inference:
         return self.cache.pool(STATES)[self._backend.tensor(slots[wanted])]
 
     def decode(self, cursors: Sequence[Cursor], tokens: Sequence[int]) -> Tensor:
-        """Extends each cursor by its token, and returns those tokens' states. After an error, clear the cache."""
+        """Extends each cursor by its token, and returns those tokens' states. After an error, clear the cache.
+
+        A cursor may stand several times in a row.
+        """
         assert self.cache
-        if not (self._branches and self._branches.has_room_for(cursors)):
-            self._branches = Branches(cursors)
+        counts = Counter(cursors)
+        if not (self._branches and self._branches.has_room_for(counts)):
+            self._branches = Branches(list(counts))
         slots = [self.cache.extend(cursor, token) for cursor, token in zip(cursors, tokens, strict=True)]
-        return self._run(self._branches.grow(tokens, slots))
+        return self._run(self._branches.grow(tokens, slots, list(counts.values())))
 
     def _run(self, batch: Batch) -> Tensor:
         assert self.cache
         self._decoder.tokens_computed += len(batch)
         targets = self._backend.tensor(batch.targets)  # first, since a copy to a GPU waits for all that is queued
-        self.cache.store(STATES, targets, states := self._forward(batch))
+        self.cache.store(STATES, targets, states := self._forward(self._decoder.prepared(batch)))
         return states
 
     def _through_layers(self, batch: Batch) -> Tensor:

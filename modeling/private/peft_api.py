@@ -10,6 +10,15 @@ def without_lora(layer: nn.Module) -> nn.Module:
     return layer.base_layer if isinstance(layer, lora.Linear) else layer
 
 
+def lora_factors(decoder: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
+    """Returns A and the transpose of B, with its scale, for each layer that has plain LoRA."""
+    return {
+        name: (layer.lora_A["default"].weight, layer.lora_B["default"].weight.T.float() * layer.scaling["default"])
+        for name, layer in decoder.named_modules()
+        if isinstance(layer, lora.Linear)
+    }
+
+
 def set_dropout(adapted: PeftModel, enabled: bool) -> None:
     for module in adapted.modules():
         if isinstance(module, lora.LoraLayer):

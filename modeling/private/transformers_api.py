@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import transformers
 from torch import Tensor, nn
@@ -9,10 +10,22 @@ from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend, c
 from transformers.decision import DecisionConfig, template_utils
 from transformers.decision.modeling_utils import DecisionMixin
 from transformers.models.llama import modeling_llama
+from transformers.utils import chat_parsing
 
 # A looped model is built from these two.
 llama = modeling_llama
 create_causal_mask = masking_utils.create_causal_mask
+
+ResponseParser, parse_response = chat_parsing.ResponseParser, chat_parsing.parse_response
+ResponseTemplate = dict[str, Any]
+ParserEvent = dict[str, Any]
+
+
+def response_template_of(tokenizer: TokenizersBackend, config: PreTrainedConfig) -> ResponseTemplate | None:
+    """Returns the tokenizer's own, or else the one that `transformers serve` has for the family."""
+    from transformers.cli.serving.utils import get_response_template  # only a model that answers needs it
+
+    return get_response_template(tokenizer, config)
 
 
 def use_attention(config: PreTrainedConfig, implementation: str) -> None:

@@ -88,6 +88,13 @@ class PrefixCache:
         cursor.reply.append(slot := self._descend(cursor.slot, token))
         return slot
 
+    def retreat(self, cursor: Cursor, tokens: int) -> None:
+        """Moves the cursor back. The tokens that it leaves stay until they are the least recently used."""
+        left = cursor.slot
+        del cursor.reply[len(cursor.reply) - tokens :]
+        self._hold(cursor.slot)
+        self._let_go(left)
+
     def release(self, cursor: Cursor) -> None:
         self._let_go(cursor.slot)
 

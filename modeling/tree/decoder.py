@@ -1,5 +1,6 @@
 """A transformers decoder as the prefix tree sees it: its sizes, and one pass through its own layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,10 @@ class Decoder:
     module: PreTrainedModel
     device: torch.device
     tokens_computed: int = 0  # ever, padding left out
+    select_adapters: Callable[[Batch], Batch] | None = None  # takes their numbers off the tokens, before a pass
+
+    def prepared(self, batch: Batch) -> Batch:
+        return self.select_adapters(batch) if self.select_adapters else batch
 
     @property
     def dtype(self) -> torch.dtype:

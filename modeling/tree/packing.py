@@ -8,6 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 Path = tuple[int, ...]  # token ids from the root
+# Where adapters share a cache, a token is its id plus its adapter's number times this, so that they share no token.
+ADAPTER_STRIDE = 1 << 24
+
+
+def on_adapter(path: Path, adapter: int) -> Path:
+    return tuple(token + adapter * ADAPTER_STRIDE for token in path) if adapter else path
 
 
 @dataclass(frozen=True)

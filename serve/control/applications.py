@@ -21,6 +21,7 @@ from registry.submission import Submission
 from serve.ray_api import HEAD_NODE, begin_deletion, pickle_serve_defaults_once
 from serve.replica.dedicated import Replica
 from serve.replica.shared import SharedReplica
+from serve.replica.vllm.replica import RelayReplica
 
 GATEWAY, SUPERVISOR, PREFIX = "seatrial-gateway", "seatrial-supervisor", "seatrial-model-"
 ON_HEAD = {HEAD_NODE: 0.001}  # where the default registry's file is
@@ -107,8 +108,14 @@ def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
         target = min(TARGET_REQUESTS, settings.serve.queue / 2)
         bounds = {"min_replicas": fewest, "max_replicas": most, "target_ongoing_requests": target}
         scaling = {"autoscaling_config": bounds | {"upscale_delay_s": 10, "downscale_delay_s": 120}}
+    replica: type = Replica
+    arguments: tuple[object, ...] = submission, artifacts_url
+    if submission.shares_base:
+        replica, arguments = SharedReplica, (submission.kind, settings.engine, artifacts_url)
+    elif settings.engine.name == "vllm":
+        replica, arguments = RelayReplica, (*arguments, gpus)
     deployment = serve.deployment(
-        SharedReplica if submission.shares_base else Replica,
+        replica,
         max_ongoing_requests=MOST_REQUESTS,
         max_constructor_retry_count=2,
         health_check_period_s=2,
@@ -117,8 +124,7 @@ def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
         # An application is drained before it is deleted. Only Serve's own scaling down must wait for replies.
         **options(300 if most > fewest else 5, num_cpus=settings.engine.threads or 0, num_gpus=gpus),
     )
-    arguments = (submission.kind, settings.engine) if submission.shares_base else (submission,)
-    launch(PREFIX + submission.application, deployment.bind(*arguments, artifacts_url))
+    launch(PREFIX + submission.application, deployment.bind(*arguments))
 
 
 def ask_replicas(submission: Submission, method: str, timeout_s: float | None = None) -> list[Any]:

@@ -114,14 +114,17 @@ def _convert(fleet: Fleet, submission: Submission, is_command: bool) -> Submissi
     arguments = submission, fleet.stores.artifacts_url, allowed, inputs, rows
     names_a_file = Path(submission.model).is_absolute() or (submission.settings.quality.data and not rows)
     on_this_disk, gpus = names_a_file or fleet.artifacts.is_local, 0.0
-    if fleet.placer.device_bytes():
+    if device_bytes := fleet.placer.device_bytes():
         if is_command:
             need, footprint = _estimate(submission, allowed)
         else:
             need, footprint = ray.get(ray.remote(max_calls=1, num_cpus=0)(_estimate).remote(submission, allowed))
         if footprint:  # a conversion may take an hour, so replicas that would find no room are refused before it
             fleet.placer.reserve(fleet.placer.replicas_of(submission, footprint))
-        gpus = fleet.placer.reserve(need)
+        if submission.settings.engine.name == "vllm" and need.share_of(device_bytes) > 1:
+            is_command = False  # it outgrows one GPU, so it is converted in a process that sees none
+        else:
+            gpus = fleet.placer.reserve(need)
     # A fresh process, which gives its memory back.
     task = ray.remote(max_calls=1, num_cpus=0, num_gpus=gpus, max_retries=1)(_task)
     if on_this_disk and not gpus:

@@ -36,12 +36,12 @@ class GpuPlacer:
     def share(self, need: Need) -> float:
         """Returns each process's share of a GPU, whether or not there is room now."""
         device_bytes = self.device_bytes()
-        return min(1, need.share_of(device_bytes)) if device_bytes else 0
+        return min(max(1, need.share or 1), need.share_of(device_bytes)) if device_bytes else 0
 
     def reserve(self, need: Need) -> float:
         if not (device_bytes := self.device_bytes()) or not (share := need.share_of(device_bytes)):
             return 0
-        if share > 1:
+        if share > 1 and need.share is None:
             anyway = f", or set {need.setting}=1 to try it anyway" if need.setting else ""
             raise NoRoomError(
                 f"There is no room on a GPU for {need.what}: it needs about {need.size_bytes / GIB:.1f} GiB, and a GPU "

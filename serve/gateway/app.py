@@ -41,6 +41,7 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> Fa
     app.include_router(inference_routes(dispatcher, fleet.registry, keys))
     app.include_router(admin_routes(fleet, dispatcher, keys, act))
 
+    @app.get("/health")
     @app.get("/healthz")
     async def health() -> Response:
         return Json({"status": "ok"})
@@ -74,7 +75,8 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> Fa
         elif not isinstance(error, ApiError):
             status, name = next(reply for kind, reply in _ERRORS.items() if isinstance(error, kind))
             error = ApiError(status, name, str(error), RETRY_AFTER if status == 503 else None)
-        response = error.openai_response() if request.url.path in openai_routes else error.response()
+        is_openai = request.url.path in openai_routes or request.url.path.startswith("/v1/models/")
+        response = error.openai_response() if is_openai else error.response()
         if visit := getattr(request.state, "visit", None):
             dispatcher.metrics.count_status(visit.submission, visit.is_check, response.status_code)
         return response

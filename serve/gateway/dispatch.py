@@ -150,6 +150,7 @@ class Dispatcher:
             status,
             f"model_{submission.status}",
             f"{submission.id} is {submission.status}. {submission.reason}",
+            {"x-should-retry": "false"},  # OpenAI's clients would retry a 409
         )
 
     async def _next(

@@ -11,6 +11,7 @@ from load_tests.traffic.base import CHECK_HEADER, SUBMISSION_HEADER
 from modeling.kinds.request import RequestError, TooLongError
 from registry.preferences import Preferences
 from registry.store import Registry
+from registry.submission import Submission
 from serve.gateway.access import Keys, Signer, refuse_other_origins
 from serve.gateway.dispatch import Dispatcher, Visit
 from serve.gateway.kinds.base import Exchange, InferenceRequest, request_types
@@ -27,6 +28,10 @@ class Feedback(BaseModel):
     thumb: Literal["up", "down"] | None = None
     winner: str | None = None
     loser: str | None = None
+
+
+def _model(name: str, submission: Submission) -> dict[str, object]:
+    return {"id": name, "object": "model", "created": int(submission.created_at), "owned_by": "seatrial"}
 
 
 def inference_routes(dispatcher: Dispatcher, registry: Registry, keys: Keys) -> APIRouter:
@@ -79,12 +84,18 @@ def inference_routes(dispatcher: Dispatcher, registry: Registry, keys: Keys) -> 
                     for name, text, s in entries
                 ],
                 "object": "list",
-                "data": [
-                    {"id": name, "object": "model", "created": int(s.created_at), "owned_by": "seatrial"}
-                    for name, _, s in entries
-                ],
+                "data": [_model(name, submission) for name, _, submission in entries],
             }
         )
+
+    @router.get("/v1/models/{model}")
+    async def model(model: str, request: Request) -> Response:
+        """One name or deployed id, for OpenAI's clients."""
+        keys.allow_inference(request)
+        routes = dispatcher.routes
+        if not (group := [routes.by_id[model]] if model in routes.by_id else routes.by_name.get(model)):
+            raise ApiError(404, "model_not_found", f"No model {model[:80]!r} is deployed.")
+        return Json(_model(model, group[-1]))
 
     def vote(feedback: Feedback) -> None:
         if feedback.request_id and feedback.thumb and not (feedback.winner or feedback.loser):

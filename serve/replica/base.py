@@ -9,7 +9,8 @@ from contextlib import AbstractAsyncContextManager
 from conf.body import Body
 from modeling.folder.gate_rows import GateRow
 from registry.submission import Submission
-from serve.replica.runner import ComputeThread, ModelRunner, PieceOrError
+from serve.replica.compute import ComputeThread
+from serve.replica.runner import ModelRunner, PieceOrError
 
 
 class BaseReplica(ABC):

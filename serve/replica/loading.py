@@ -5,25 +5,25 @@ from __future__ import annotations
 import gc
 from typing import TYPE_CHECKING
 
+from conf.errors import CheckError, InputError
 from conf.schema import EngineSettings
 from registry.artifacts import Artifacts
 from registry.submission import Submission
-from serve.replica.runner import ComputeThread
+from serve.replica.compute import ComputeThread
+from serve.replica.runner import ModelRunner
 
 if TYPE_CHECKING:
     from modeling.folder.source import Source
     from modeling.kinds.base import Model, SharedWeights
 
 
-def load(submission: Submission, artifacts: Artifacts, compute: ComputeThread) -> Model:
+def load(submission: Submission, artifacts: Artifacts, compute: ComputeThread) -> tuple[Model, Source]:
     from modeling.kinds.lookup import kind_named
 
     source = fetch(submission, artifacts)
     assert source.manifest
     model = kind_named(source.manifest.kind).serve(source, submission.settings, compute.backend)
-    warm_up(model, source)
-    gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a request
-    return model
+    return model, source
 
 
 def empty_base(kind: str, engine: EngineSettings, compute: ComputeThread) -> SharedWeights:
@@ -41,7 +41,9 @@ def fetch(submission: Submission, artifacts: Artifacts) -> Source:
     return stored_source(artifacts.fetch(submission.id, submission.artifact_hash))
 
 
-def warm_up(model: Model, source: Source) -> None:
+async def warm_up(runner: ModelRunner, source: Source) -> None:
     """Answers one recorded request, so that a model that cannot answer never starts."""
     assert source.manifest
-    model.run([model.encode(source.manifest.examples[0]["input"])])
+    await runner.prepare()
+    if isinstance(error := await runner.infer(source.manifest.examples[0]["input"]), InputError):
+        raise CheckError(f"It refuses its own sample request: {error}.")

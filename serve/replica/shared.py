@@ -3,15 +3,21 @@
 import asyncio
 import contextlib
 import gc
+import weakref
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, MutableMapping
+from typing import TYPE_CHECKING
 
 from conf.schema import EngineSettings
 from registry.artifacts import Artifacts
 from registry.submission import Submission
 from serve.replica.base import BaseReplica
 from serve.replica.loading import empty_base, fetch, warm_up
-from serve.replica.runner import ModelRunner
+from serve.replica.runner import ModelRunner, runner_for
+from serve.replica.streaming import Streamer
+
+if TYPE_CHECKING:
+    from modeling.kinds.chat.engine import Engine
 
 
 class SharedReplica(BaseReplica):
@@ -21,6 +27,7 @@ class SharedReplica(BaseReplica):
         self._start_computing(engine.threads)
         self._artifacts = Artifacts(artifacts_url)
         self._runners: dict[str, asyncio.Task[ModelRunner]] = {}
+        self._streamers: MutableMapping[Engine, Streamer] = weakref.WeakValueDictionary()
         self._users: Counter[str] = Counter()
         self._evicted: set[str] = set()  # a late request for one of them must not leave it loaded
         self._base = await self._compute.run(empty_base, kind, engine, self._compute)
@@ -56,10 +63,14 @@ class SharedReplica(BaseReplica):
     async def _load(self, submission: Submission) -> ModelRunner:
         source = await asyncio.to_thread(fetch, submission, self._artifacts)
         model = await self._compute.run(self._base.adapt, source, submission.settings)
-        await self._compute.run(warm_up, model, source)
-        return ModelRunner(
-            model, submission.settings.serve.batch_tokens or self._compute.backend.batch_tokens, self._compute
-        )
+        batch_tokens = submission.settings.serve.batch_tokens or self._compute.backend.batch_tokens
+        runner = runner_for(model, batch_tokens, self._compute, self._streamers)
+        try:
+            await warm_up(runner, source)
+        except Exception:
+            self._forget(runner)
+            raise
+        return runner
 
     def _tidy(self, id: str) -> None:
         """Forgets a member that no one is using, if it was evicted or did not load."""
@@ -68,5 +79,9 @@ class SharedReplica(BaseReplica):
         if loading.exception():
             del self._runners[id]
         elif id in self._evicted:
-            (loop := self._runners.pop(id).result().scheduler.task).cancel()
-            loop.add_done_callback(lambda _: self._compute.submit(gc.collect))  # a model is full of cycles
+            self._forget(self._runners.pop(id).result())
+
+    def _forget(self, runner: ModelRunner) -> None:
+        runner.close()
+        self._compute.submit(self._base.forget, runner.model)
+        asyncio.get_running_loop().call_later(1, self._compute.submit, gc.collect)  # a model is full of cycles

@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from conf.load import flatten, load
@@ -18,15 +19,15 @@ from serve.gateway.access import Keys
 from serve.gateway.app import create_app
 from serve.gateway.dispatch import Dispatcher
 from serve.policy.routing import Routes
-from serve.replica.runner import ModelRunner
-from tests.support import servers
+from serve.replica.runner import runner_for
+from tests.support import servers, tiny
 
 
 class Gateway:
     def __init__(self, folder, *overrides):
         self.fleet = Fleet(Stores.from_environment(), Service("", flatten(load(None, overrides))))
         self.registry, self.folder = self.fleet.registry, folder
-        self.kind = (source := open_source(folder)).manifest.kind
+        self.kind = source.manifest.kind if (source := open_source(folder)).manifest else "chat"
         self.model, self._host = load_model(source, self.kind, uncached()), None
         self.dispatcher = Dispatcher(self.registry, self._call, self._probe, None)
         self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
@@ -50,7 +51,7 @@ class Gateway:
     async def _call(self, submission, body, ticket):
         self._tickets.add(ticket)
         await self.before_answer(submission.id)
-        self._host = self._host or ModelRunner(self.model, 512, ThreadPoolExecutor(1))
+        self._host = self._host or runner_for(self.model, 512, ThreadPoolExecutor(1))
         async with contextlib.aclosing(self._host.stream(body)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -68,3 +69,18 @@ class Gateway:
         app = create_app(self.fleet, self.dispatcher, Keys.from_environment(), self._act)
         with servers.http(app) as self.url, httpx.Client(base_url=self.url, timeout=60) as self.http:
             yield self
+
+
+class ChatGateway(Gateway):
+    """It serves its model as `bot`, to OpenAI's client."""
+
+    @contextlib.contextmanager
+    def serving(self):
+        with super().serving():
+            self.id = self.add("bot", "chat.keep_text=true")
+            self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+            yield self
+
+    def ask(self, **options):
+        messages = [{"role": "user", "content": tiny.TICKETS[0]["state"]}]
+        return self.client.chat.completions.create(**{"model": "bot", "messages": messages, "temperature": 0} | options)

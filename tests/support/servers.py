@@ -18,7 +18,7 @@ import pytest
 import s3fs
 import uvicorn
 
-TOOLS = Path(__file__).parents[2] / ".tools" / "bin"  # where .ci/run puts SeaweedFS
+TOOLS = Path(__file__).parents[2] / ".tools" / "bin"  # where .ci/run puts its servers
 
 
 def free_port():

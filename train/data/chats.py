@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator
 from typing import NotRequired, TypeVar
 
-from modeling.kinds.chat.request import ChatBody, Messages, TemplateVariables, sample_request
+from modeling.kinds.chat.request import ChatBody, Messages, TemplateVariables, parse_messages, sample_request
+from modeling.kinds.request import RequestError
 from train.data.files import DataFile
-from train.data.messages import decoded, history_of, messages_of, servable, tools_of, transcript_of
+from train.data.messages import decoded, history_of, messages_of, tools_of, transcript_of
 from train.data.records import Record, is_empty, read_records
 from train.data.staging import Row
 
@@ -139,9 +140,12 @@ def _records(file: DataFile) -> Iterator[Record]:
 
 
 def _request(record: Record, history: Messages, reply: str | None = None) -> ChatBody:
-    if not (messages := servable(history)):
+    if not history:
         raise record.error("it has no message of the user's")
-    return sample_request(messages, reply)
+    try:
+        return sample_request(parse_messages(history), reply)
+    except RequestError as error:
+        raise record.error(str(error)) from None
 
 
 def _check_texts(record: Record, messages: Messages) -> None:

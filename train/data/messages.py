@@ -13,7 +13,7 @@ ALL_ROLES = (
     ROLES
     | dict.fromkeys(["human", "prompter"], "user")
     | dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call"], "assistant")
-    | dict.fromkeys(["tool", "function", "observation"], "tool")
+    | dict.fromkeys(["function", "observation"], "tool")
 )
 TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # as in the HH-RLHF pairs
 
@@ -45,7 +45,7 @@ def _message(record: Record, at: str, item: object) -> Message:
     rest = {key: value for key, value in item.items() if value is not None} if isinstance(item, dict) else {}
     speaker = str(rest.pop("role" if "role" in rest else "from", "")).strip().lower()
     if not (role := ALL_ROLES.get(speaker)):
-        raise record.error(f"{at}.role must be one of {', '.join(ROLES)} or tool")
+        raise record.error(f"{at}.role must be one of {', '.join(ROLES)}")
     content = rest.pop("content" if "content" in rest else "value", None)
     calls = decoded(record, f"{at}.tool_calls", rest.pop("tool_calls", None) or rest.pop("function_call", []))
     if speaker == "function_call":  # ShareGPT writes the call in place of the text
@@ -67,6 +67,8 @@ def _call(record: Record, at: str, call: object) -> dict[str, object]:
     """Returns the call with its arguments as an object. OpenAI writes them as text, which a template would quote."""
     whole = _as_function(record, f"{at}.tool_calls", call)
     arguments = decoded(record, f"{at}.tool_calls.arguments", whole["function"].get("arguments") or {})
+    if not isinstance(arguments, dict):
+        raise record.error(f"{at}.tool_calls.arguments must be a JSON object")
     return whole | {"function": whole["function"] | {"arguments": arguments}}
 
 
@@ -101,9 +103,3 @@ def transcript_of(text: str) -> Messages | None:
         return None
     pairs = zip(parts[::2], parts[1::2], strict=True)
     return [{"role": ALL_ROLES[speaker.lower()], "content": said} for speaker, said in pairs]
-
-
-def servable(messages: Messages) -> Messages:
-    """Returns the conversation as the endpoint takes it: texts alone, without the calls of tools and their results."""
-    plain = (message for message in messages if message["role"] != "tool" and "tool_calls" not in message)
-    return [{"role": message["role"], "content": message["content"]} for message in plain]

@@ -40,7 +40,7 @@ def _within_container(size_bytes: int) -> int:
 
 class CpuBackend(Backend):
     training_precision, repeat_tolerance = "fp32", 0.0
-    batch_tokens, prefill_tokens = 512, 256
+    batch_tokens, prefill_tokens, draft_tokens = 512, 256, 7
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))

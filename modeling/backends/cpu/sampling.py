@@ -24,6 +24,8 @@ def _token(logits: np.ndarray, draw: Draw) -> int:
     if penalties := draw.penalties():
         logits = logits.copy()
         logits[list(penalties)] -= np.array(list(penalties.values()))
+    if draw.allowed:
+        logits = np.where(np.frombuffer(draw.allowed, np.uint8, len(logits)), logits, np.float32(-np.inf))
     if not np.isfinite(logits[best := int(logits.argmax())]):
         return NOT_FINITE
     if draw.sampling.temperature < GREEDY_BELOW:

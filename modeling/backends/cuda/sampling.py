@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from modeling.backends.sampling import GREEDY_BELOW, NOT_FINITE, Choice, Draw
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
-    tokens = _tokens(_penalised(_without_repeats(logits, draws), draws), draws)
+    tokens = _tokens(_only_allowed(_penalised(_without_repeats(logits, draws), draws), draws), draws)
     if all(draw.top_logprobs is None for draw in draws):
         return [Choice(token) for token in tokens.tolist()]
     everything = logits.log_softmax(-1)
@@ -39,6 +40,16 @@ def _penalised(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return logits
     rows, tokens, changes = (torch.tensor(column, device=logits.device) for column in zip(*entries, strict=True))
     return logits.index_put((rows, tokens), changes.float(), accumulate=True)
+
+
+def _only_allowed(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    if not any(draw.allowed for draw in draws):
+        return logits
+    barred = np.zeros(logits.shape, dtype=bool)
+    for row, draw in zip(barred, draws, strict=True):
+        if draw.allowed:
+            np.logical_not(np.frombuffer(draw.allowed, np.uint8, len(row)), out=row)
+    return logits.masked_fill(torch.from_numpy(barred).to(logits.device, non_blocking=True), -torch.inf)
 
 
 def _tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -52,6 +52,8 @@ class ChatKind(LanguageKind[ChatModel, ChatRequest]):
         return load_chat(source, engine, ChatSettings(), backend)
 
     def serve(self, source: Source, settings: Settings, backend: Backend) -> ChatModel:
+        if settings.chat.share_base and not source.is_plain:
+            return SharedBase(settings.engine, backend).adapt(source, settings)
         return load_chat(source, settings.engine, settings.chat, backend, stored_reward(source, settings, backend))
 
     def distance(self, source: Source, settings: Settings) -> ChatDistance:

@@ -6,7 +6,8 @@ from conf.schema import ChatSettings, EngineSettings, Settings
 from modeling.backends.base import Backend
 from modeling.families.table import caches_trees
 from modeling.folder.source import Source, stored_source
-from modeling.kinds.chat.model import ChatModel, Reward
+from modeling.kinds.chat.frontend import Reward
+from modeling.kinds.chat.model import ChatModel
 from modeling.kinds.chat.output import OutputLayer
 from modeling.kinds.chat.reward import load_reward
 from modeling.network.loading import load_config, load_network

@@ -6,12 +6,11 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
-
-import torch
+from typing import Protocol
 
 from modeling.kinds.base import Measure
-from modeling.kinds.chat.model import ChatModel
 from modeling.kinds.chat.pieces import ChatPiece
+from modeling.kinds.chat.render import Renderer, Turn
 from modeling.kinds.chat.request import ChatBody, Messages
 
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
@@ -25,15 +24,20 @@ def last_number(text: object) -> Decimal | None:
 MATCHES: dict[str, Callable[[object], object]] = {"exact": lambda text: str(text).strip(), "numeric": last_number}
 
 
-@torch.no_grad()
-def _likelihood(model: ChatModel, body: ChatBody, reply: Messages) -> float:
+class Scorer(Protocol):
+    renderer: Renderer
+
+    def log_likelihood(self, turn: Turn) -> float: ...
+
+
+def _likelihood(model: Scorer, body: ChatBody, reply: Messages) -> float:
     """Returns e to the minus loss for each byte of the last message, so that models with other tokenizers compare."""
-    log_probabilities, _ = model([model.renderer.using(body.get("template")).turn([*body["messages"], *reply])])
+    turn = model.renderer.using(body.get("template")).turn([*body["messages"], *reply])
     text = reply[-1]["content"] + "".join(map(json.dumps, reply[-1].get("tool_calls", [])))
-    return math.exp(log_probabilities.sum().item() / (len(text.encode()) + 1))
+    return math.exp(model.log_likelihood(turn) / (len(text.encode()) + 1))
 
 
-def _preference(model: ChatModel, body: ChatBody, sides: list[Messages]) -> float:
+def _preference(model: Scorer, body: ChatBody, sides: list[Messages]) -> float:
     """Returns 1 if the chosen side is likelier than the rejected one. Tuning on pairs may make both less likely."""
     chosen, rejected = (_likelihood(model, body, side) for side in sides)
     return 0.5 if chosen == rejected else float(chosen > rejected)

@@ -46,7 +46,16 @@ class Memory(Protocol[Place]):
         """Returns a place at the end of each reply to `prompt`. The last `prefill` must have had those paths."""
 
     def decode(self, places: Sequence[Place], tokens: Sequence[int]) -> Tensor:
-        """Moves each place on by its token, and returns those tokens' states."""
+        """Moves each place on by its token, and returns those tokens' states.
+
+        For an engine that drafts, a place may stand several times in a row.
+        """
+
+    def retreat(self, place: Place, tokens: int) -> None:
+        """Takes back the place's last tokens. Only an engine that drafts needs it."""
+
+    def states(self, path: Path) -> Tensor:
+        """Returns the state of each token of a path that a place stands on."""
 
     def release(self, place: Place) -> None: ...
 
@@ -63,6 +72,7 @@ class TreeMemory:
         self._backbone, self._engine = backbone, engine
         self._cache = cache = PrefixCache(size_bytes, backbone.token_bytes)
         self.capacity, self.follow, self.release, self.clear = cache.capacity, cache.follow, cache.release, cache.clear
+        self.retreat = cache.retreat
 
     @functools.cached_property
     def _inference(self) -> Inference:
@@ -81,6 +91,9 @@ class TreeMemory:
 
     def decode(self, places: Sequence[Cursor], tokens: Sequence[int]) -> Tensor:
         return self._inference.decode(places, tokens)
+
+    def states(self, path: Path) -> Tensor:
+        return self._inference.prefill(pack([path]))
 
 
 @dataclass
@@ -143,6 +156,12 @@ class PathMemory:
 
     def decode(self, places: Sequence[Sequel], tokens: Sequence[int]) -> Tensor:
         return torch.stack([self._advance(sequel, (token,)) for sequel, token in zip(places, tokens, strict=True)])
+
+    def retreat(self, place: Sequel, tokens: int) -> None:
+        raise NotImplementedError("A recurrent state cannot be taken back, so these families get no drafts.")
+
+    def states(self, path: Path) -> Tensor:
+        return self._backbone([path]).states
 
     def release(self, place: Sequel) -> None:
         pass  # nothing here refers to it

@@ -1,6 +1,6 @@
 """What a chat model sends back, whole or as a stream. Nothing here needs torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from modeling.kinds.request import Piece
 
@@ -8,13 +8,20 @@ from modeling.kinds.request import Piece
 @dataclass(frozen=True)
 class Logprob:
     token: str
-    logprob: float
+    logprob: float | None  # the first token of an echoed prompt has none
 
 
 @dataclass(frozen=True)
 class SampledToken(Logprob):
     top_logprobs: list[Logprob]
     offset: int  # where its text starts in the reply
+
+
+@dataclass(frozen=True)
+class Call:
+    index: int  # among the calls of its reply
+    name: str
+    arguments: str  # a JSON object
 
 
 @dataclass(frozen=True)
@@ -25,13 +32,19 @@ class Delta:
     text: str
     logprobs: list[SampledToken] | None
     finish_reason: str | None
+    thoughts: str = ""
+    calls: tuple[Call, ...] = ()  # each comes whole
 
 
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    total_tokens: int
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt; the same reply may find more or fewer
+    reasoning_tokens: int = 0  # of the completion
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -43,9 +56,10 @@ class Candidate:
 @dataclass(frozen=True)
 class ChatPiece(Piece):
     choices: list[Delta]
-    usage: Usage | None = None  # only the last piece has it
+    usage: Usage  # so far
+    is_whole: bool = False  # no further piece will come
     candidates: list[Candidate] | None = None  # every sample with its score, in the last piece and on request
 
     @property
     def is_last(self) -> bool:
-        return self.usage is not None
+        return self.is_whole

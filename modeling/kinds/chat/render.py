@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import os
 import re
@@ -13,6 +14,7 @@ import jinja2
 from modeling.families.table import max_positions
 from modeling.folder.source import Source
 from modeling.kinds.chat.request import Message, Messages, TemplateVariables
+from modeling.kinds.chat.structure.tools import ToolSupport, involves_tools
 from modeling.kinds.request import RequestError, TooLongError
 from modeling.network.loading import load_config, load_tokenizer
 from modeling.tree.packing import Path
@@ -25,6 +27,7 @@ PLAIN_TEMPLATE = (
 )
 CHARACTERS_PER_TOKEN = 32  # text that is longer than this for each allowed token is refused without tokenising
 DEFAULT_POSITIONS = 8192
+MAX_DEPTH = 64  # of a tool, or of the arguments of a call
 BREAK = "\ud800"  # no valid text holds half a surrogate pair
 
 
@@ -45,15 +48,17 @@ class Renderer:
         self.tokenizer, config = load_tokenizer(source), load_config(source, classifier).get_text_config()
         self.template = template or (None if self.tokenizer.chat_template else PLAIN_TEMPLATE)
         self.max_positions = max_positions(config, DEFAULT_POSITIONS)
-        self.vocabulary = config.vocab_size
+        self.config, self.vocabulary = config, config.vocab_size
         self.configured_ends: int | list[int] | None = getattr(config, "eos_token_id", None)
         self._core = self.tokenizer.backend_tokenizer
         self._core.no_truncation()
         self._core.no_padding()
         added = self.tokenizer.added_tokens_decoder
+        self.added = {token.content: id for id, token in added.items()}
         self.controls = controls = {token.content: id for id, token in added.items() if token.special}
         self._control_start = re.compile(f"(?={'|'.join(map(re.escape, controls)) or BREAK}).", re.DOTALL)
         self._variables: TemplateVariables = {}
+        self._tool_support = functools.cache(lambda: ToolSupport.of(self._applied))
 
     def using(self, variables: TemplateVariables | None) -> "Renderer":
         """Returns a renderer whose template also gets these variables."""
@@ -67,20 +72,26 @@ class Renderer:
         return twin
 
     def text(self, messages: Messages, open_reply: bool) -> str:
+        messages, variables = self._guarded(messages), self._guarded(self._variables)
+        if involves_tools(messages, variables):
+            messages = self._tool_support().spelled_out(messages, variables)
+        return self._applied(messages, variables, open_reply)
+
+    def _applied(self, messages: Messages, variables: TemplateVariables, open_reply: bool = False) -> str:
         options = {"chat_template": self.template, "add_generation_prompt": open_reply, "tokenize": False}
         try:
-            return self.tokenizer.apply_chat_template(
-                self._guarded(messages), **self._guarded(self._variables), **options
-            )
+            return self.tokenizer.apply_chat_template(messages, **variables, **options)
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(("messages",), f"do not suit the model's chat template: {error}") from None
 
-    def _guarded(self, value: object) -> Any:
+    def _guarded(self, value: object, depth: int = 0) -> Any:
         """Where a text spells a control token, a BREAK cuts it in two, so that it stays text."""
+        if depth > MAX_DEPTH:
+            raise RequestError(("messages",), f"are nested more than {MAX_DEPTH} deep")
         if isinstance(value, dict):
-            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
+            return {self._guarded(key): self._guarded(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._guarded, value))
+            return [self._guarded(item, depth + 1) for item in value]
         return self._control_start.sub(rf"\g<0>{BREAK}", value) if isinstance(value, str) else value
 
     def tokens(self, text: str) -> Path:

@@ -1,23 +1,56 @@
 """A request for replies, checked. No tensors here."""
 
-from dataclasses import dataclass
-from typing import NotRequired, TypedDict
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from modeling.backends.sampling import Sampling
 from modeling.kinds.request import RequestError
 from modeling.tree.packing import Path
 
+if TYPE_CHECKING:
+    from modeling.kinds.chat.structure.reader import Reading
+
 MAX_MESSAGES, MAX_SAMPLES, MAX_TOP_LOGPROBS = 1024, 64, 20
+MAX_PROMPTS = 128  # in one request, each counted once for every sample
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+JsonSchema = dict[str, object]
+
+
+class Function(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[JsonSchema | None]
+    strict: NotRequired[bool | None]
+
+
+class Tool(TypedDict):
+    type: str
+    function: Function
+
+
+class CalledFunction(TypedDict):
+    name: str
+    arguments: object  # not as text, which a template would quote
+
+
+class ToolCall(TypedDict):
+    type: str
+    function: CalledFunction
+    id: NotRequired[str]
 
 
 class Message(TypedDict):
-    """Holds a message. One in a training row may have further keys for the template, such as `reasoning_content`."""
+    """Holds a message. One in a training row may have further keys for the template."""
 
     role: str
     content: str
-    tool_calls: NotRequired[list[dict[str, object]]]
+    tool_calls: NotRequired[list[ToolCall]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    reasoning_content: NotRequired[str]
     weight: NotRequired[int]  # 0 for a reply that is not trained on
 
 
@@ -30,6 +63,16 @@ class ChatBody(TypedDict, total=False):
 
     messages: Messages
     prompt: str | list[int]
+    prompts: list[str] | list[list[int]]  # in place of one; a replica makes a request of each
+    tools: list[Tool]
+    tool_choice: str | dict[str, object]
+    parallel_tool_calls: bool
+    response_format: dict[str, object]
+    reasoning_effort: str
+    chat_template_kwargs: TemplateVariables
+    echo: bool
+    logit_bias: dict[int, float]
+    min_tokens: int
     max_tokens: int | None
     n: int
     best_of: int
@@ -66,6 +109,11 @@ class ChatRequest:
     continues_text: bool = False  # the reply is no turn of its own, so a space at its start counts
     reference: Path = ()  # a known reply's path from the root, along which precisions are compared
     ignore_eos: bool = False  # the reply goes on past the token that ends a turn
+    min_tokens: int = 0
+    bias: dict[int, float] = field(default_factory=dict)  # added to these tokens' logits
+    echo: bool = False  # the reply begins with the prompt
+    grammar: str | None = None  # in llguidance's Lark; the reply must follow it
+    reading: "Reading | None" = None  # how thoughts and calls are told from the content
 
     @property
     def tokens(self) -> int:
@@ -74,6 +122,11 @@ class ChatRequest:
     @property
     def is_ranked(self) -> bool:
         return self.samples > self.n or self.scores
+
+    @property
+    def reported_logprobs(self) -> int | None:
+        """Returns how many of the likeliest tokens a sampler must report, or None if no log-probability is needed."""
+        return 0 if self.logprobs is None and self.is_ranked else self.logprobs
 
 
 def parse_messages(messages: object, field: str = "messages") -> Messages:
@@ -87,10 +140,41 @@ def _message(message: object, at: tuple[str, ...]) -> Message:
     role = fields.get("role")
     if not isinstance(role, str) or role.strip().lower() not in ROLES:
         raise RequestError((*at, "role"), f"must be one of {', '.join(ROLES)}")
-    for key in ("tool_calls", "function_call", "audio"):
+    for key in ("function_call", "audio"):
         if fields.get(key):
             raise RequestError((*at, key), "is not supported")
-    return {"role": ROLES[role.strip().lower()], "content": text_of(fields.get("content"), at)}
+    role, content, calls = ROLES[role.strip().lower()], fields.get("content"), fields.get("tool_calls")
+    if calls and (role != "assistant" or not isinstance(calls, list)):
+        raise RequestError((*at, "tool_calls"), "must be a list, in a message of the assistant's")
+    thoughts = role == "assistant" and (fields.get("reasoning_content") or fields.get("reasoning"))
+    parsed: Message = {"role": role, "content": text_of((content or "") if calls or thoughts else content, at)}
+    if calls:
+        parsed["tool_calls"] = [_call(call, (*at, "tool_calls", str(index))) for index, call in enumerate(calls)]
+    if isinstance(thoughts, str):
+        parsed["reasoning_content"] = thoughts
+    if role == "tool" and isinstance(id := fields.get("tool_call_id"), str):
+        parsed["tool_call_id"] = id
+    if role == "tool" and isinstance(name := fields.get("name"), str):
+        parsed["name"] = name
+    return parsed
+
+
+def _call(call: object, at: tuple[str, ...]) -> ToolCall:
+    fields = call if isinstance(call, dict) else {}
+    if not isinstance(function := fields.get("function"), dict) or not isinstance(function.get("name"), str):
+        raise RequestError((*at, "function"), "must have a name")
+    try:
+        arguments = function.get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        json.dumps(arguments, ensure_ascii=False).encode()  # an escape may stand for half a character
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise RequestError((*at, "function", "arguments"), "must be a JSON object")
+    parsed: ToolCall = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if isinstance(fields.get("id"), str):
+        parsed["id"] = fields["id"]
+    return parsed
 
 
 def text_of(content: object, at: tuple[str, ...]) -> str:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -111,6 +112,7 @@ def test_sampling_on_the_device_draws_what_the_cpu_draws_in_a_mixed_batch():
         Draw(Sampling(*options), Counter({3: 2, 7: 1}), random.random(), (None, 0, 3)[index % 3])
         for index, options in enumerate(grid)
     ]
+    draws[1::4] = [replace(draw, bias={3: -9, 8: 2}, allowed=bytes(random.random(320) < 0.2)) for draw in draws[1::4]]
     logits = 2 * torch.randn(len(draws), 300, generator=torch.Generator().manual_seed(0))
     logits[:, 3] += 4
     logits[50, 9] = torch.nan

@@ -1,6 +1,7 @@
 """The engine against transformers' own `generate`, and what one request may not do to another."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.support import tiny
 
 CPU = CpuBackend()
 TEXTS = [ticket["state"] for ticket in tiny.TICKETS[:5]]
+CODE = {"type": "json_schema", "json_schema": {"schema": {"required": ["questions", "state"], "type": "object"}}}
 
 
 def load(folder, **settings):
@@ -59,7 +61,7 @@ def test_greedy_output_equals_transformers_alone_and_in_a_mixed_batch(tmp_path, 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 def test_samples_compute_their_prompt_once_and_each_token_once(tmp_path, family):
-    model = load(tiny.save(tmp_path, family), prefill_tokens=16)
+    model = load(tiny.save(tmp_path, family), prefill_tokens=16, draft_tokens=0)
     [done] = model.generate([model.encode(ask(TEXTS[0] * 5, temperature=1, n=8, seed=0))])
     assert len({reply.path for reply in done.replies}) == 8
     assert model.backbone.tokens_computed <= len(done.request.prompt) + 8 * 11
@@ -67,7 +69,10 @@ def test_samples_compute_their_prompt_once_and_each_token_once(tmp_path, family)
 
 def test_a_decode_step_packs_no_path_again_and_a_reply_outlasts_its_room(base, monkeypatch):
     monkeypatch.setattr("modeling.tree.branches.ROOM", 4)
-    model, hf_model = load(base), transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model, hf_model = (
+        load(base, draft_tokens=2),
+        transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32),
+    )
     generation = model.generation(request := model.encode(ask(TEXTS[0], max_tokens=14)))
     model.engine.generations.append(generation)
     model.engine.step()
@@ -75,6 +80,27 @@ def test_a_decode_step_packs_no_path_again_and_a_reply_outlasts_its_room(base, m
     model.generate([])
     expected = hf_model.generate(torch.tensor([request.prompt]), max_new_tokens=14, do_sample=False)[0].tolist()
     assert (generation.error, generation.replies[0].path) == (None, tuple(expected))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+def test_drafts_save_steps_and_change_no_sample(tmp_path, monkeypatch, family):
+    monkeypatch.setattr("modeling.tree.branches.ROOM", 16)
+    few = {"logit_bias": dict.fromkeys(range(50, 53), 20), "max_tokens": 60, "logprobs": 0}  # so that they repeat
+    bodies = [ask(TEXTS[0], **few), ask(TEXTS[1], **few, temperature=1, seed=0, n=2, frequency_penalty=0.1)]
+    bodies += [ask(TEXTS[2], **few, temperature=1, seed=1, response_format=CODE), ask(TEXTS[3], **few, stop=["SRQ"])]
+    found, steps = [], []
+    for draft_tokens in (0, 7):
+        model = load(tiny.save(tmp_path, family), draft_tokens=draft_tokens, cache_mb=1)
+        monkeypatch.setattr(model.engine, "step", step := mock.Mock(wraps=model.engine.step))
+        groups = [[body] for body in bodies] + [bodies]
+        done = [each for group in groups for each in model.generate([*map(model.encode, group)])]
+        found.append([reply for generation in done for reply in generation.replies])
+        steps.append(step.call_count)
+        cache = model.engine.memory._cache
+        assert sum(cache._holders.values()) == 1 + len(cache._slots)  # no cursor is left standing
+    assert [reply.tokens for reply in found[0]] == [reply.tokens for reply in found[1]]
+    assert [r.log_likelihood for r in found[0]] == pytest.approx([r.log_likelihood for r in found[1]], abs=1e-2)
+    assert steps[1] < 0.9 * steps[0]
 
 
 def test_a_next_turn_reuses_the_last_ones_cache(chatty):
@@ -86,11 +112,14 @@ def test_a_next_turn_reuses_the_last_ones_cache(chatty):
         model.backbone.tokens_computed,
     )
     model.run([request])
-    assert model.backbone.tokens_computed - before <= request.tokens - reply.usage.total_tokens + 1
+    assert (
+        model.backbone.tokens_computed - before
+        <= request.tokens - reply.usage.prompt_tokens - reply.usage.completion_tokens + 1
+    )
 
 
 def test_a_long_prompt_does_not_hold_up_a_running_reply(base):
-    model = load(base, prefill_tokens=40)
+    model = load(base, prefill_tokens=40, draft_tokens=0)
     running, long = (model.generation(model.encode(ask(text))) for text in ("Hi", TEXTS[0] * 30))
     model.engine.generations += [running, long]
     for step in range(1, 6):

@@ -17,10 +17,12 @@ from modeling.export.writer import Export
 from modeling.folder.source import open_source, stored_source
 from modeling.kinds.lookup import kind_named
 from modeling.kinds.samples import read_samples
+from registry.submission import Status
 from serve.control.checks import Checks
 from serve.policy.verdicts import Outcome, judge
 from tests.support import servers, tiny
-from tests.support.gateway import Gateway
+from tests.support.gateway import ChatGateway
+from tests.support.protocol import checked
 from train.data.chats import read_pairs
 from train.data.files import DataFile
 
@@ -30,26 +32,25 @@ MESSAGES = [{"role": "user", "content": tiny.TICKETS[0]["state"]}]
 @pytest.fixture
 def chat(chatty, monkeypatch):
     monkeypatch.setattr("serve.replica.streaming.PIECE_S", 0)
-    with Gateway(chatty / "model").serving() as gateway:
-        gateway.id = gateway.add("bot", "chat.keep_text=true")
-        gateway.client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0)
-        gateway.ask = lambda **options: gateway.client.chat.completions.create(
-            **{"model": "bot", "messages": MESSAGES, "temperature": 0} | options
-        )
+    with ChatGateway(chatty / "model").serving() as gateway:
         yield gateway
 
 
 def test_a_reply_is_the_same_whole_and_streamed(chat):
-    whole = chat.ask(logprobs=True, top_logprobs=2)
+    whole = checked(chat.ask(logprobs=True, top_logprobs=2))
     [choice] = whole.choices
     assert ("desk will" in choice.message.content, choice.finish_reason) == (True, "stop")
     assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
     assert all(e.top_logprobs[0].logprob == e.logprob > e.top_logprobs[1].logprob for e in choice.logprobs.content)
 
-    *chunks, last = chat.ask(stream=True, stream_options={"include_usage": True})
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = map(checked, chat.ask(stream=True, logprobs=True, stream_options=options))
+    assert (counts := [chunk.usage.completion_tokens for chunk in chunks]) == sorted(set(counts))
+    cached = [reply.usage.prompt_tokens_details.cached_tokens for reply in (whole, last)]
+    assert (cached, counts[-1]) == ([0, whole.usage.prompt_tokens], whole.usage.completion_tokens)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
-    assert (chunks[0].choices[0].delta.role, last.usage, len(chunks) > 5) == ("assistant", whole.usage, True)
+    assert (chunks[0].choices[0].delta.role, len(chunks) > 5) == ("assistant", True)
     again = chat.ask(messages=[*MESSAGES, choice.message, *MESSAGES], max_completion_tokens=3)
     assert (again.usage.completion_tokens, again.choices[0].finish_reason) == (3, "length")
 
@@ -92,12 +93,71 @@ def test_completions_go_on_from_a_text_or_from_its_tokens(chat):
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected
 
 
+def test_an_echo_has_the_log_probabilities_of_transformers_for_each_of_several_prompts(chat, chatty, monkeypatch):
+    monkeypatch.setattr("modeling.kinds.chat.engine.ECHO_ROWS", 7)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(chatty / "model", dtype=torch.float32)
+    whole = chat.model.renderer.text([*MESSAGES, chat.ask().choices[0].message.to_dict()], open_reply=False)
+    prompts = [list(chat.model.renderer.tokens(whole))[:end] for end in (-2, 9, 1)]  # the first ends its turn next
+    for new in (0, 1):
+        options = {"model": "bot", "prompt": prompts, "max_tokens": new, "temperature": 0, "echo": True, "logprobs": 2}
+        reply = chat.client.completions.create(**options)
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (sum(map(len, prompts)), 3 * new)
+        for index, (choice, prompt) in enumerate(zip(reply.choices, prompts, strict=True)):
+            expected, found = reference(torch.tensor([prompt])).logits[0].log_softmax(-1), choice.logprobs
+            known = [None, *expected[range(len(prompt) - 1), prompt[1:]].tolist(), *[expected[-1].max().item()] * new]
+            assert (choice.index, found.token_logprobs) == (index, pytest.approx(known, abs=0.1))
+            best = [max(top.values()) for top in found.top_logprobs[1 : len(prompt)]]
+            assert best == pytest.approx(expected[:-1].amax(-1).tolist(), abs=0.1)
+            assert choice.text.startswith(tiny.tokenizer().decode(prompt))
+            assert all(map(choice.text.startswith, found.tokens[: len(prompt)], found.text_offset))
+
+
+def test_the_samples_of_several_prompts_are_numbered_in_order_whole_or_streamed(chat):
+    options = {"model": "bot", "n": 2, "seed": 1, "temperature": 2, "max_tokens": 6}
+    create, prompts, streamed = chat.client.completions.create, ["My parcel", "The app", "Hi"], [""] * 6
+    alone = [choice.text for prompt in prompts for choice in create(prompt=prompt, **options).choices]
+    for chunk in create(prompt=prompts, stream=True, **options):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert [choice.text for choice in checked(create(prompt=prompts, **options)).choices] == streamed == alone
+    for faulty in (["Hi", "word " * 2000], ["Hi"] * 65):
+        with pytest.raises(openai.BadRequestError):
+            create(prompt=faulty, **options)
+
+
+def test_a_bias_and_a_least_length_steer_the_reply(chat):
+    usual = chat.ask(logprobs=True)
+    first, count = usual.choices[0].logprobs.content[0].token, usual.usage.completion_tokens
+    [token] = chat.model.renderer.tokens(first)
+    assert chat.ask(logit_bias={token: 100}, max_tokens=3).choices[0].message.content == first * 3
+    assert first != chat.ask(logit_bias={token: -100}, logprobs=True).choices[0].logprobs.content[0].token
+    assert chat.ask(logit_bias={1: 100}, extra_body={"min_tokens": 4}).usage.completion_tokens == 5
+    longer = chat.ask(stop=first, max_tokens=count + 2, extra_body={"min_tokens": count + 2}).choices[0]
+    assert (longer.message.content.startswith(usual.choices[0].message.content), longer.finish_reason) == (
+        True,
+        "length",
+    )
+
+
+def test_what_changes_nothing_is_accepted_and_an_inactive_model_is_asked_once(chat):
+    hints = {"safety_identifier": "a", "prompt_cache_key": "b", "service_tier": "auto", "parallel_tool_calls": False}
+    hints |= {"stream_options": {"include_obfuscation": False}, "extra_body": {"min_tokens": 0}, "tool_choice": "auto"}
+    assert chat.ask(**hints, reasoning_effort="low").choices == chat.ask().choices
+    assert [checked(chat.client.models.retrieve(name)).id for name in ("bot", chat.id)] == ["bot", chat.id]
+    assert chat.http.get("/health").status_code == 200
+    chat.add("old", status=Status.INACTIVE)
+    with pytest.raises(openai.NotFoundError):
+        chat.client.models.retrieve("old")
+    with pytest.raises(openai.ConflictError):
+        chat.client.with_options(max_retries=2).chat.completions.create(model="old", messages=MESSAGES)
+    assert chat.metric("seatrial_requests_total", status="409") == 1
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_is_not_supported_is_refused_by_name(chat, stream):
     refused = {
-        "tools": [{"type": "function", "function": {"name": "f"}}],
-        "response_format": {"type": "json_object"},
-        "logit_bias": {"5": 1},
+        "audio": {"voice": "a", "format": "wav"},
+        "store": True,
+        "logit_bias": {"99999": 1},
         "temperature": -1,
         "top_logprobs": 2,
         "messages": [],
@@ -116,9 +176,9 @@ def test_what_is_not_supported_is_refused_by_name(chat, stream):
 
 
 def test_a_hang_up_ends_the_generation_and_a_failure_ends_the_stream(chat):
-    chat.model._ends, step = set(), chat.model.engine.step
+    step = chat.model.engine.step
     chat.model.engine.step = lambda: time.sleep(0.02) or step()
-    with chat.ask(stream=True, max_tokens=900) as stream:
+    with chat.ask(stream=True, max_tokens=900, extra_body={"ignore_eos": True}) as stream:
         next(stream)
         [generation] = chat.model.engine.generations
     servers.eventually(
@@ -126,8 +186,11 @@ def test_a_hang_up_ends_the_generation_and_a_failure_ends_the_stream(chat):
     )
     assert generation.replies[0].length < 900
 
-    with chat.ask(stream=True, max_tokens=900) as stream, pytest.raises(openai.APIError, match="cut off"):
-        chat.model.engine._choose = None
+    with (
+        chat.ask(stream=True, max_tokens=900, extra_body={"ignore_eos": True}) as stream,
+        pytest.raises(openai.APIError, match="cut off"),
+    ):
+        chat.model.engine._sample = None
         list(stream)
 
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from serve.replica.batching import Batcher, Waiting, pick
-from serve.replica.runner import ComputeThread, ModelRunner
+from serve.replica.compute import ComputeThread
+from serve.replica.runner import runner_for
 
 
 def picked(*requests, budget=512):
@@ -68,9 +69,9 @@ def test_clients_that_time_out_cost_nothing_and_harm_no_later_request():
 
 def test_health_covers_the_batch_loop():
     async def scenario():
-        host = ModelRunner(SimpleNamespace(run=list), 512, ThreadPoolExecutor(1))
+        host = runner_for(SimpleNamespace(run=list, encode=None), 512, ThreadPoolExecutor(1))
         host.check_health()
-        host.scheduler.task.cancel()
+        host.batcher.task.cancel()
         await asyncio.sleep(0.01)
         with pytest.raises(RuntimeError, match="batch loop"):
             host.check_health()
@@ -79,7 +80,7 @@ def test_health_covers_the_batch_loop():
 
 
 def test_work_that_hangs_is_told_from_work_that_is_long(monkeypatch):
-    monkeypatch.setattr("serve.replica.runner.STALL_S", 0.3)
+    monkeypatch.setattr("serve.replica.compute.STALL_S", 0.3)
     compute, done = ComputeThread(None), threading.Event()
     compute.backend = SimpleNamespace(working=contextlib.nullcontext)
 

@@ -139,7 +139,6 @@ def test_a_field_that_nothing_reads_is_reported_once_with_its_count(shown, caplo
         "id": 4,
         "messages.name": 3,
         "messages after the last reply": 3,
-        "tools, which the chat template leaves out": 3,
     }
     assert caplog.text.count("these fields are not used: id (4 rows)") == 1
 
@@ -179,7 +178,10 @@ def test_a_control_token_stays_text_in_a_tool_and_in_reasoning(shown):
         ({"messages": [U, {"role": "assistant"}]}, "messages.1.content must be text"),
         ({"messages": [said("user", [{"type": "image_url"}]), A]}, "must be text"),
         ({"messages": [U, A | {"weight": 0.5}]}, "weight must be 0 or 1"),
-        ({"messages": CALLING}, "tool calls, which the chat template leaves out"),
+        (
+            {"messages": [U, said("assistant", "", tool_calls=[{"name": "f", "arguments": [1]}])]},
+            "must be a JSON object",
+        ),
         ({"prompt": "Hi", "completion": "No", "label": False}, "a reply to avoid"),
         ({"system": "Other", "messages": [S, U, A]}, "keep one"),
         ({"messages": [U, A], "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "not a variable"),
@@ -190,9 +192,26 @@ def test_a_row_that_cannot_be_learned_whole_is_refused(shown, row, problem):
         shown([row], "sft", template=tiny.TEMPLATE)
 
 
-def test_a_run_on_tool_calls_leaves_samples_that_the_endpoint_takes(start_loop, tmp_path):
+def test_a_template_without_tools_gets_them_as_text_and_only_the_assistants_part_is_learned(shown):
+    report = shown([{"tools": TOOLS, "messages": CALLING}], template=tiny.TEMPLATE)
+    assert with_loss(report) == [f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>", "Yo"]
+    assert (json.dumps(FUNCTION) in texts(report)[0], report["unused_fields"]) == (True, {})
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, tiny.TEMPLATE])
+@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+def test_a_run_on_tool_calls_leaves_samples_that_are_served_as_they_were_learned(
+    start_loop, tmp_path, recipe, template
+):
     rows = [{"tools": TOOLS, "messages": [said("user", f"Hi {n}"), *CALLING[1:]]} for n in range(8)]
-    data = tiny.write_rows(tmp_path / "rows.jsonl", [*rows, {"text": "A plain text."}])
-    start_loop(tmp_path / "run", f"data.train={data}", f"chat.template={TEMPLATE}", recipe="sft").train({"worker": "w"})
-    samples = map(json.loads, (tmp_path / "run/model/calibration.jsonl").read_text().splitlines())
-    assert {(m["role"], *m) for sample in samples for m in sample["messages"]} == {("user", "role", "content")}
+    if recipe == "dpo":
+        rows = [{"tools": TOOLS, "prompt": r["messages"][:1], "chosen": CALLING[1:2], "rejected": [B]} for r in rows]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    loop = start_loop(tmp_path / "run", f"data.train={data}", f"chat.template={template}", recipe=recipe)
+    loop.train({"worker": "w"})
+    sample, model = (
+        json.loads((tmp_path / "run/model/calibration.jsonl").read_text().splitlines()[0]),
+        loop.recipe.model,
+    )
+    learned = model.renderer.using({"tools": TOOLS}).prompt(sample["messages"], 1000)
+    assert (model.encode(sample).prompt, len(sample["messages"])) == (learned, 3 if recipe == "sft" else 1)

@@ -47,7 +47,8 @@ class ChatRecipe(Recipe[RowT, dict[str, float]]):
             self.settings.engine, activations=tuning.activations(self.settings, backend), cuda_graphs=False
         )
         head = OutputLayer(network.hf_model, backend, engine, sharded, network.is_plain)
-        return ChatModel(network, head, base, self.settings.chat, engine)
+        # Rollouts come in groups large enough that drafts would gain nothing.
+        return ChatModel(network, head, base, replace(self.settings.chat, draft_tokens=0), engine)
 
     @property
     def unshared(self) -> bool:

@@ -1,11 +1,14 @@
 """Finds what a chat template leaves out of a row, so that no field is dropped in silence."""
 
+import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import cast
 
 from conf.errors import InputError
 from modeling.kinds.chat.render import Renderer
-from modeling.kinds.chat.request import Messages, TemplateVariables
+from modeling.kinds.chat.request import ChatBody, Messages, TemplateVariables, Tool
+from modeling.kinds.chat.structure.syntax import Syntax
 from train.data.chats import ChatRow, ChatRowT
 from train.data.files import DataFile
 from train.data.records import Record
@@ -19,6 +22,8 @@ def checked(
 ) -> Reader[ChatRowT]:
     """Returns a reader that takes out of each row what the template does not show, and notes it in the record."""
     roles_shown: dict[str, bool] = {}
+    ends = {end for end in (renderer.end_of_turn(), renderer.tokenizer.eos_token_id) if end is not None}
+    reads_calls = functools.cache(lambda: Syntax.of(renderer, ends).reads_calls)
 
     def reader(file: DataFile) -> Iterator[tuple[Record, ChatRowT]]:
         for record, row in read(file):
@@ -26,9 +31,23 @@ def checked(
                 _prune(record, renderer, row, [messages for messages in sides(row) if messages], roles_shown)
             except InputError as error:
                 raise record.error(str(error).rstrip(".")) from None
+            if variables := cast(ChatRow, row).get("template"):
+                row["input"] |= _as_parameters(variables, with_tools="tools" in variables and reads_calls())
             yield record, row
 
     return reader
+
+
+def _as_parameters(variables: TemplateVariables, with_tools: bool) -> ChatBody:
+    """Returns what a sample request needs to have the row's prompt. No schema is enforced on it."""
+    others = {name: value for name, value in variables.items() if name != "tools"}
+    body: ChatBody = {"chat_template_kwargs": others} if others else {}
+    tools = cast(list[Tool], variables["tools"]) if with_tools else []
+    if tools and all(isinstance(tool["function"].get("parameters"), dict | None) for tool in tools):
+        body["tools"] = copy.deepcopy(tools)
+        for tool in body["tools"]:
+            tool["function"].pop("strict", None)
+    return body
 
 
 def _prune(record: Record, renderer: Renderer, row: ChatRow, sides: list[Messages], roles: dict[str, bool]) -> None:
@@ -54,10 +73,6 @@ def _prune_messages(record: Record, renderer: Renderer, conversations: list[Mess
     for key in sorted({key for message in messages for key in message} - {"role", "content", "weight"}):
         if any(_shows(renderer, side, key) for side in conversations):
             continue
-        if key == "tool_calls":  # its replies would be learned as empty
-            raise InputError(
-                "it has tool calls, which the chat template leaves out: set chat.template to one with tools"
-            )
         record.dropped.add(f"messages.{key}")
         for message in messages:
             message.pop(key, None)

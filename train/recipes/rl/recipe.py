@@ -158,7 +158,7 @@ class RlRecipe(ChatRecipe[RlRow]):
 
     @staticmethod
     def gate_row(row: RlRow, settings: Settings) -> Labelled | None:
-        """Returns None under a reward function or model, and for a row with tools: the service has neither."""
+        """Returns None under a reward function or model, which the service lacks, and for a row with tools."""
         if settings.rl.reward not in MATCHES or "template" in row or "messages" in row:
             return None
         greedy = {"messages": row["input"]["messages"], "max_tokens": settings.rl.max_tokens, "temperature": 0}

@@ -1,0 +1,1 @@
+"""Replicas that relay to vLLM, which they run as a child process."""
