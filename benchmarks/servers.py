@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import httpx
 import psutil
 
 BIN = Path(sys.executable).parent
+OPEN_GATES = "quant.min_agreement=0", "quant.max_kl=1e9", "slo.p95_ms=null", "stress.requests=20"
 
 
 def free_port() -> int:
@@ -49,8 +50,8 @@ def peer(*command: str | Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def seatrial(model: str, *overrides: str) -> Iterator[str]:
-    """Yields the URL of a service of its own, with `model` deployed as `bench`. The gates are wide open."""
+def service() -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Yields the URL of a service of its own, and a function that runs a command there and returns its JSON."""
     with tempfile.TemporaryDirectory() as home:
 
         def command(*arguments: str) -> Any:
@@ -58,10 +59,15 @@ def seatrial(model: str, *overrides: str) -> Iterator[str]:
             line = [str(BIN / "seatrial"), *arguments, "--json"]
             return json.loads(subprocess.check_output(line, env=environment | {"SEATRIAL_HOME": home}))
 
-        gates = "quant.min_agreement=0", "quant.max_kl=1e9", "slo.p95_ms=null", "stress.requests=20"
         try:
-            url = command("up", f"serve.port={free_port()}", "watch.period_s=null")["url"]
-            command("submit", model, "name=bench", *gates, *overrides)
-            yield url
+            yield command("up", f"serve.port={free_port()}", "watch.period_s=null")["url"], command
         finally:
             command("down")
+
+
+@contextlib.contextmanager
+def seatrial(model: str, *overrides: str) -> Iterator[str]:
+    """Yields the URL of a service of its own, with `model` deployed as `bench`."""
+    with service() as (url, command):
+        command("submit", model, "name=bench", *OPEN_GATES, *overrides)
+        yield url

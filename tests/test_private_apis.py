@@ -33,6 +33,8 @@ from tests.support import tiny
         ("transformers.models.llama4.modeling_llama4:Llama4TextExperts.forward", ["hidden_states"]),
         ("transformers.masking_utils:create_causal_mask", ["config", "attention_mask", "position_ids"]),
         ("transformers.models.llama.modeling_llama:LlamaDecoderLayer", ["config", "layer_idx"]),
+        ("transformers.cli.serving.utils:get_response_template", ["processor", "config"]),
+        ("transformers.utils.chat_parsing:ResponseParser", ["response_template", "prefix", "tools"]),
         ("peft.tuners.lora:Linear", ["base_layer"]),
     ],
 )

@@ -7,18 +7,29 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
+import aiohttp
+import fastapi
 import psutil
 import pytest
+import torch
+import transformers
+from fastapi.responses import JSONResponse, StreamingResponse
 
 from conf.errors import CheckError, InputError
 from conf.load import load
 from modeling.backends.cpu.backend import CpuBackend
+from modeling.folder.source import open_source
 from modeling.kinds.chat.loading import load_chat
+from modeling.kinds.chat.measures import MEASURES
+from modeling.kinds.request import TooLongError
 from registry.stores import Stores
 from serve.control.conversion import convert
 from serve.replica.loading import fetch
+from serve.replica.runner import ChatRunner
 from serve.replica.vllm import process
+from serve.replica.vllm.relay import Relay
 from serve.replica.vllm.replica import RelayReplica
 from tests.support import servers, tiny, vllm
 from tests.support.command import BRIEF_CHECK, Seatrial
@@ -91,6 +102,65 @@ def test_a_relayed_reply_is_our_own_engines_and_a_child_that_hangs_ends_its_repl
     assert (options["--host"], options["--tensor-parallel-size"]) == ("127.0.0.1", "2")
     assert ("VLLM_NO_USAGE_STATS" in variables, "SEATRIAL_API_KEY" in variables) == (True, False)
     assert "vllm: " in capfd.readouterr().err
+
+
+def answering_as_vllm(folder):
+    """Greedy replies from transformers, with the token ids and log-probabilities that vLLM adds to the protocol."""
+    model, app = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), fastapi.FastAPI()
+
+    @app.post("/v1/completions")
+    def complete(body: dict):
+        if body.get("seed"):
+            return JSONResponse({"error": {"message": "No seeds.", "code": 400, "param": "seed"}}, 400)
+        start, prompt = len(body["prompt"]), torch.tensor([body["prompt"]])
+        [path] = model.generate(prompt, max_new_tokens=body["max_tokens"], do_sample=False).tolist()
+        rows = [None, *model(torch.tensor([path])).logits[0].log_softmax(-1).tolist()]
+
+        def choice(first, end):
+            places = list(zip(path[first:end], rows[first:end], strict=True))
+            top = [row and {f"token_id:{id}": row[id] for id in (token, row.index(max(row)))} for token, row in places]
+            logprobs = {"token_logprobs": [row and row[token] for token, row in places], "top_logprobs": top}
+            ends = "length" if end == len(path) else None
+            return {
+                "choices": [{"text": "", "token_ids": path[first:end], "logprobs": logprobs, "finish_reason": ends}]
+            }
+
+        if body.get("echo"):
+            return choice(0, len(path))
+        events = [choice(at, min(at + 2, len(path))) for at in range(start, len(path), 2)]
+        events.append({"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": 5}}})
+        return StreamingResponse(iter([*(f"data: {json.dumps(event)}\n\n" for event in events), "data: [DONE]\n\n"]))
+
+    return servers.http(app)
+
+
+def test_log_probabilities_ranking_and_the_gate_go_through_the_relay(chatty):
+    source, settings = open_source(chatty), load(None, ["engine.activations=fp32", "chat.cache_mb=8"])
+    own, measure = load_chat(source, settings.engine, settings.chat, CpuBackend()), MEASURES["likelihood"]
+    row = {"input": BODY, "label": [{"role": "assistant", "content": "The desk will call."}]}
+    echo = {"prompt": "My parcel is late", "echo": True, "logprobs": 1, "temperature": 0}
+
+    async def use(url):
+        async with aiohttp.ClientSession(url) as http:
+            relay = Relay(SimpleNamespace(http=http), source, settings.chat, 512, None, ThreadPoolExecutor(1))
+            runner = ChatRunner(relay, relay, ThreadPoolExecutor(1))
+            for body in (echo | {"max_tokens": 0}, echo | {"max_tokens": 3}, BODY | {"logprobs": 1, "best_of": 2}):
+                found, [expected] = await runner.infer(body), own.run([own.encode(body)])
+                ours, theirs = (piece.choices[0].logprobs for piece in (found, expected))
+                assert (found.choices[0].text, found.usage) == (expected.choices[0].text, expected.usage)
+                assert [e.logprob for e in ours] == pytest.approx([e.logprob for e in theirs], abs=1e-3)
+                assert [[t.token for t in e.top_logprobs] for e in ours] == [
+                    [t.token for t in e.top_logprobs] for e in theirs
+                ]
+            assert found.usage.cached_tokens == 5
+            assert await runner.score(measure, row) == pytest.approx(
+                measure.of_model(own, BODY, row["label"]), rel=1e-3
+            )
+            assert "seed is refused by vLLM: No seeds" in str(await runner.infer(BODY | {"seed": 1}))
+            assert isinstance(await runner.infer(BODY | {"max_tokens": 600}), TooLongError)
+
+    with answering_as_vllm(source.folder) as url:
+        asyncio.run(use(url))
 
 
 def test_an_engine_that_is_missing_or_does_not_start_is_reported_with_its_cause(chatty, tmp_path, monkeypatch):
