@@ -1,7 +1,8 @@
 """`python -m benchmarks.chat [GGUF LLAMA_SERVER...]`: generation beside transformers, and llama.cpp's server.
 
 Every reply has 64 tokens: the model's end token is swapped for one that it never says. No two prompts begin alike.
-Servers are timed over HTTP. `transformers serve` has no `n`, so its best-of-8 is `generate` in this process.
+Servers are timed over HTTP, without drafts.
+`transformers serve` has no `n`, so its best-of-8 is `generate` in this process.
 """
 
 import functools
@@ -119,8 +120,10 @@ def main(gguf: str = "", *llama_servers: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         prompts, ours = Prompts(folder := endless(Path(scratch) / "model")), {}
         for precision in ("bf16", "fp4"):
-            with servers.seatrial(str(folder), "kind=chat", f"precision={precision}", "quant.method=nearest") as url:
-                ours[precision] = report(precision, Client(url, prompts, model="bench").measure("best_of"))
+            settings = "kind=chat", f"precision={precision}", "quant.method=nearest", "chat.draft_tokens=0"
+            with servers.seatrial(str(folder), *settings) as url:
+                client = Client(url, prompts, model="bench", ignore_eos=True)
+                ours[precision] = report(precision, client.measure("best_of"))
         peers = {}
         for server in llama_servers:
             options = "--parallel", str(SAMPLES), "--ctx-size", "10240", "--no-kv-unified", "--cache-ram", "0"

@@ -63,7 +63,8 @@ def main(programs: str, url: str, model: str) -> None:
         ours, greedy = harness(Path(programs), folder, "http", "local-completions", remote)
         theirs, their_greedy = harness(Path(programs), folder, "own", "hf", f"pretrained={weights},dtype=float32")
         print(
-            f"{ours.size} log-likelihoods, of {theirs.mean():.1f} on average, differ by at most {abs(ours - theirs).max():.2g}; "
+            f"{ours.size} log-likelihoods, of {theirs.mean():.1f} on average, differ by at most "
+            f"{abs(ours - theirs).max():.2g}; "
             f"{(ours.argmax(1) == theirs.argmax(1)).sum()} of {QUESTIONS} answers and "
             f"{(greedy == their_greedy).sum()} of {greedy.size} greedy flags are the same",
             flush=True,

@@ -59,9 +59,7 @@ def main(*settings: str) -> None:
                 right, whole = map(
                     sum, zip(*clients.map(partial(judge, client, submission["id"], tools), test), strict=True)
                 )
-            print(
-                f"{submission['precision']}: the right tool or none in {right} of {len(test)}; its arguments too in {whole}"
-            )
+            print(f"{submission['precision']}: of {len(test)}, {right} have the right tool and {whole} its arguments")
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ class ChatSettings:
     drop_old_messages: bool = setting(False, "Drop whole old messages from a history that is too long.")
     cache_mb: int | None = setting(None, "Cache of running and recent conversations. Unset: 512; on a GPU, more.", 1)
     prefill_tokens: int | None = setting(None, "Prompt tokens between two decode steps. Unset: 256; GPU, 2,048.", 1)
-    draft_tokens: int | None = setting(None, "Guessed tokens that one step checks. Unset: 7; GPU, none.", 0, 31)
+    draft_tokens: int | None = setting(None, "Guessed tokens that one step checks. Unset: 7; GPU, none.", 0, 11)
     share_base: bool = setting(False, "Keep the adapter unshared, and share replicas with others on the same base.")
     keep_text: bool = setting(False, "Store prompts and replies, so that preference votes can be exported.")
 

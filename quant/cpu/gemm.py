@@ -100,8 +100,12 @@ class _Gemm(Builder):
     def tiles(
         self, operands: Operands, strip: ir.Value, chunk: ir.Value, first: ir.Value, last: ir.Value, most: int
     ) -> None:
-        with self.loop(first, last, most) as row:
-            height = self.least(self.sub(last, row), I64(most))
+        """Makes them equally high, since a tile of one or two rows has too few sums to keep the multipliers busy."""
+        count = self.greatest(self.sub(last, first), I64(1))
+        tiles = self.sdiv(self.add(count, I64(most - 1)), I64(most))
+        usual = self.sdiv(self.add(count, self.sub(tiles, I64(1))), tiles)
+        with self.loop(first, last, usual) as row:
+            height = self.least(self.sub(last, row), usual)
             for rows in range(1, most + 1):
                 with self.if_then(self.icmp_signed("==", height, I64(rows))):
                     self.tile(operands, strip, chunk, [self.add(row, I64(i)) for i in range(rows)])

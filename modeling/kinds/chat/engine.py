@@ -15,7 +15,7 @@ from modeling.kinds.chat.request import ChatRequest
 from modeling.tree.packing import Path, on_adapter
 
 MIN_CHUNK = 32  # tokens that a prompt advances by, however many others there are
-MOST_DRAFTED_ROWS = 32  # in a step that has more, a wrong guess costs about as much as a right one saves
+MOST_DRAFTED_ROWS = 12  # in a step that has more, wrong guesses cost more than right ones save
 ECHO_ROWS = 256  # of a prompt, whose logits are held at once
 
 Sample = Callable[[Tensor, Sequence[Draw]], list[Choice]]  # from logits to next tokens
