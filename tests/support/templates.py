@@ -15,6 +15,11 @@ TAGS = (
     "{% for c in m.tool_calls %}{{ '\\n' if m.content or not loop.first }}<tool_call>\n"
     "{{ c.function | tojson }}\n</tool_call>{% endfor %}"
 )
+MARKUP = (  # as in Qwen3.5
+    "{% for c in m.tool_calls %}<tool_call><function={{ c.function.name }}>"
+    "{% for key, value in c.function.arguments.items() %}<parameter={{ key }}>{{ value }}</parameter>{% endfor %}"
+    "</function></tool_call>{% endfor %}"
+)
 THOUGHTS = "{% if m.role == 'assistant' %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
 THINKING = (
     "{% if add_generation_prompt %}<|start|>assistant\n"
@@ -36,12 +41,10 @@ TEMPLATES = {
         "{{ raise_exception('one call') if m.tool_calls[1:] }}{% set f = m.tool_calls[0].function %}"
         '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
     ),
-    "markup": template(  # as in Qwen3.5
-        "{% for c in m.tool_calls %}<tool_call><function={{ c.function.name }}>"
-        "{% for key, value in c.function.arguments.items() %}<parameter={{ key }}>{{ value }}</parameter>{% endfor %}"
-        "</function></tool_call>{% endfor %}"
-    ),
+    "markup": template(MARKUP),
 }
+# transformers has a response template for Qwen3.5, which looks for this start of a turn.
+TEMPLATES["qwen"] = template(MARKUP, THOUGHTS, THINKING).replace("<|start|>", "<|im_start|>")
 MARKUP_PARSER = {
     "start_anchor": "<|start|>assistant\n",
     "fields": {
@@ -60,10 +63,12 @@ MARKUP_PARSER = {
 
 def save(folder, name, marks_are_tokens=False):
     """A model of random weights with that template."""
-    tiny.save(folder, tie_word_embeddings=False)
+    tiny.save(folder, "qwen3_5_text" if name == "qwen" else "llama", tie_word_embeddings=False)
     (tokenizer := tiny.tokenizer()).chat_template = TEMPLATES[name]
     if marks_are_tokens:
-        tokenizer.add_tokens(["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if name == "thinking" else [])])
+        tokenizer.add_tokens(
+            ["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if "<think>" in TEMPLATES[name] else [])]
+        )
         tokenizer.add_tokens(["[CALLS]", "[ARGS]"], special_tokens=True)
     if name == "markup":
         tokenizer.response_template = MARKUP_PARSER

@@ -74,7 +74,8 @@ def both_ways(chat, **options):
     return found[0]
 
 
-FORMS = [(name, tokens) for name in templates.TEMPLATES for tokens in (False, True) if not tokens or name != "bare"]
+FORMS = [(name, False) for name in ("none", "thinking", "list", "bare")]
+FORMS += [(name, True) for name in ("tags", "named", "markup", "qwen")]
 
 
 @pytest.mark.parametrize(("name", "marks_are_tokens"), FORMS)
@@ -118,7 +119,7 @@ def test_a_strict_tool_is_free_to_stay_uncalled_and_cannot_be_called_wrongly(ser
         both_ways(chat, tools=strict)
 
 
-@pytest.mark.parametrize("form", [("tags",), ("markup",)])
+@pytest.mark.parametrize("form", [("tags",), ("markup",), ("qwen", True)])
 @pytest.mark.parametrize(
     "text",
     [
@@ -132,13 +133,20 @@ def test_a_call_that_is_malformed_or_for_no_tool_is_content(serving, form, text)
     assert both_ways(chat, tools=TOOLS) == (f"Well.\n{text}", None, [], "stop")
 
 
-@pytest.mark.parametrize("marks_are_tokens", [False, True])
-def test_thoughts_are_kept_apart_whoever_opens_them(serving, marks_are_tokens):
-    chat, as_json = serving("thinking", marks_are_tokens), {"type": "json_object"}
+def test_a_model_that_does_not_think_keeps_all_its_text(serving):
+    say(chat := serving("markup"), " A <think> and a </think>. ")
+    assert both_ways(chat)[:2] == (" A <think> and a </think>. ", None)
+    assert both_ways(chat, tools=TOOLS)[:2] == ("A <think> and a </think>.", None)
+
+
+@pytest.mark.parametrize("form", [("thinking", False), ("thinking", True), ("qwen", True)])
+def test_thoughts_are_kept_apart_whoever_opens_them(serving, form):
+    chat, as_json = serving(*form), {"type": "json_object"}
+    assert bool(chat.model.frontend._shaper.syntax.own) == ("qwen" in form[0])
     for effort, opening in ((None, "<think>\n"), ("high", "")):
         say(chat, opening + 'Hm,\nwell.\n</think>\n\n{"a": 1}')
-        for form in (None, as_json):
-            assert both_ways(chat, reasoning_effort=effort, response_format=form)[:2] == ('{"a": 1}', "Hm,\nwell.")
+        for wanted in (None, as_json):
+            assert both_ways(chat, reasoning_effort=effort, response_format=wanted)[:2] == ('{"a": 1}', "Hm,\nwell.")
     usage = chat.ask(reasoning_effort="high").usage
     assert usage.completion_tokens_details.reasoning_tokens == len(chat.model.renderer.tokens("Hm,\nwell.\n</think>"))
     assert both_ways(chat, reasoning_effort="high", max_tokens=2) == (None, "Hm", [], "length")

@@ -103,7 +103,10 @@ class Reader:
                     self._add_call(parts, call["function"]["name"], call["function"]["arguments"])
                 self._settled = len(self._text)
         elif event["type"] == "region_chunk":
-            self._settled = self._text.find(event["text"], self._settled) + len(event["text"])
+            for own in (event["text"], event["text"].lstrip()):  # white space before it may be the prompt's
+                if (start := self._text.find(own, self._settled)) >= 0:
+                    self._settled = start + len(own)
+                    break
             if event["field"] == CONTENT:
                 parts.content += self._trimmed(CONTENT, event["text"])
             else:

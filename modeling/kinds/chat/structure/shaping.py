@@ -9,7 +9,7 @@ from modeling.kinds.chat.render import Renderer
 from modeling.kinds.chat.request import ChatRequest
 from modeling.kinds.chat.structure.asked import Asked
 from modeling.kinds.chat.structure.grammar import ANY_TEXT, Grammar
-from modeling.kinds.chat.structure.reader import CALLS, Reading, template_for
+from modeling.kinds.chat.structure.reader import CALLS, CONTENT, THOUGHTS, Reading, template_for
 from modeling.kinds.chat.structure.syntax import HERMES, Syntax
 from modeling.kinds.request import RequestError
 
@@ -41,7 +41,11 @@ class Shaper:
         thoughts = None if has_thought else syntax.thoughts
         if syntax.own and not is_constrained:
             fields = {name: field for name, field in syntax.own["fields"].items() if tools or name != CALLS}
-            template, prefix = syntax.own | {"fields": fields}, opening
+            if has_thought:
+                fields.pop(THOUGHTS, None)
+            if list(fields) == [CONTENT]:
+                return request
+            template, prefix = syntax.own | {"fields": fields}, "" if has_thought else opening
         else:
             names = [tool["function"]["name"] for tool in tools]
             template = template_for(syntax.calls or HERMES if names else None, names, thoughts)

@@ -43,14 +43,14 @@ class Syntax:
         end_texts = [text for text, id in renderer.controls.items() if id in ends]
         with contextlib.suppress(RequestError):
             prompt = (offering := renderer.using({"tools": PROBE_TOOLS})).text([QUESTION], open_reply=True)
-            for calls in (1, 2):
-                whole = offering.text([QUESTION, probe_reply(calls)], open_reply=False)
+            for count in (1, 2):
+                whole = offering.text([QUESTION, probe_reply(count)], open_reply=False)
                 text = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
                 texts.append(text[: min((text.index(end) for end in end_texts if end in text), default=None)])
-        if not (texts and own and _reads_back(own, prompt, texts[0])):
-            own = None
-        after_thoughts = [(text.rpartition(thoughts[1])[2] if thoughts else text).strip() for text in texts]
-        return cls(_call_syntax(*after_thoughts), thoughts, own)
+        calls = _call_syntax(*((text.rpartition(thoughts[1])[2] if thoughts else text).strip() for text in texts))
+        # For the Hermes form, transformers' template would end a call at a closing tag inside its arguments.
+        is_usable = own and texts and calls != HERMES and _reads_back(own, prompt, texts[0])
+        return cls(calls, thoughts, own if is_usable else None)
 
     @property
     def reads_calls(self) -> bool:
@@ -69,8 +69,9 @@ def _thought_marks(own: ResponseTemplate | None, renderer: Renderer) -> tuple[st
 
 def _reads_back(own: ResponseTemplate, prompt: str, reply: str) -> bool:
     try:
-        [call] = parse_response(reply, own, prefix=prompt, tools=PROBE_TOOLS)["tool_calls"]
-        return all(call["function"][key] == value for key, value in PROBE_CALLS[0]["function"].items())
+        [call] = (message := parse_response(reply, own, prefix=prompt, tools=PROBE_TOOLS))["tool_calls"]
+        is_same = all(call["function"][key] == value for key, value in PROBE_CALLS[0]["function"].items())
+        return is_same and not message.get("content")  # it has the prompt, if the start of the reply was not found
     except (KeyError, TypeError, ValueError):
         return False
 
