@@ -163,7 +163,6 @@ class QuantSettings:
 
 @dataclass(frozen=True)
 class EngineSettings:
-    name: str = setting("seatrial", "What generates a chat model's replies.", of=("seatrial", "vllm"))
     activations: str = setting(
         "bf16", "The inputs of matmuls, where the hardware gains by it; `fp8` is for FP4.", of=("bf16", "fp32", "fp8")
     )
@@ -173,6 +172,7 @@ class EngineSettings:
     fused_gemm: bool | None = setting(None, "GPU: the fused FP4 matmul. Unset: on, if it passes its check at load.")
     tree_kernel: bool | None = setting(None, "GPU: the attention kernels and fused layers. Unset: likewise.")
     cuda_graphs: bool | None = setting(None, "GPU: CUDA graphs over those fused layers. Unset: likewise.")
+    name: str = setting("seatrial", "What generates a chat model's replies.", of=("seatrial", "vllm"))
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,7 @@ EncodedT = TypeVar("EncodedT", bound=Encoded)
 
 class Kind(ABC, Generic[ModelT, EncodedT]):
     markers: tuple[str, ...]  # files that show another tool's folder to be of this kind
+    engines: tuple[str, ...] = ("seatrial",)  # the values of `engine.name` that can serve it
     fidelity: type[Fidelity]
     fidelity_samples: int | None = None  # the most that are compared, where each output is large
     measures: ClassVar[Mapping[str, Measure]] = {}  # of the quality gate, by the name that a gate row gives

@@ -50,8 +50,8 @@ def convert(
         kind = kind_named(kind_name)
         samples = Samples.split(inputs) if inputs else read_samples(source.folder, kind_name)
         shares_base = kind.shares_base(source, settings)
-        if settings.engine.name == "vllm" and kind_name != "chat":
-            raise InputError(f"engine.name=vllm serves chat models, and this is of the kind {kind_name}.")
+        if settings.engine.name not in kind.engines:
+            raise InputError(f"engine.name={settings.engine.name} does not serve models of the kind {kind_name}.")
         check_sizes(kind_name, settings.stress)
         rows = rows or read_quality_data(source, kind_name, settings)
 

@@ -37,6 +37,7 @@ class TokenAgreement(Agreement):
 
 class ChatKind(LanguageKind[ChatModel, ChatRequest]):
     markers = ()
+    engines = "seatrial", "vllm"
     fidelity = TokenAgreement
     fidelity_samples = 64
     measures = MEASURES

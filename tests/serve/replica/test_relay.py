@@ -43,9 +43,9 @@ def program(tmp_path, monkeypatch):
     return path
 
 
-def stored(model):
+def stored(model, *settings):
     stores = Stores.from_environment()
-    submission = stores.registry().create(str(model), "bot", "bf16", load(None, ["engine.name=vllm"]))
+    submission = stores.registry().create(str(model), "bot", "bf16", load(None, ["engine.name=vllm", *settings]))
     return replace(submission, **convert(submission, stores.artifacts_url, None, None))
 
 
@@ -183,6 +183,12 @@ def test_an_engine_that_is_missing_or_does_not_start_is_reported_with_its_cause(
 def test_settings_that_do_not_suit_the_engine_are_refused(settings):
     with pytest.raises(InputError, match="engine.name=vllm"):
         load(None, settings)
+
+
+def test_a_model_of_another_kind_is_refused_before_it_is_converted(base, monkeypatch):
+    monkeypatch.setattr("modeling.backends.machine.claim", lambda *_: None)
+    with pytest.raises(InputError, match="does not serve models of the kind decision"):
+        stored(base, "kind=decision")
 
 
 @pytest.mark.slow
