@@ -10,7 +10,10 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from conf.load import flatten, load
+from conf.schema import ChatSettings
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.folder.source import open_source
+from modeling.kinds.chat.loading import load_chat
 from modeling.kinds.lookup import load_model, uncached
 from registry.stores import Stores
 from registry.submission import Status
@@ -28,10 +31,13 @@ class Gateway:
         self.fleet = Fleet(Stores.from_environment(), Service("", flatten(load(None, overrides))))
         self.registry, self.folder = self.fleet.registry, folder
         self.kind = source.manifest.kind if (source := open_source(folder)).manifest else "chat"
-        self.model, self._host = load_model(source, self.kind, uncached()), None
+        self.model, self._host = self._load(source), None
         self.dispatcher = Dispatcher(self.registry, self._call, self._probe, None)
         self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
         self.frozen, self._tickets = set(), set()  # the submissions that answer no probe
+
+    def _load(self, source):
+        return load_model(source, self.kind, uncached())
 
     def add(self, name="tickets", *overrides, precision="bf16", status=Status.DEPLOYED, **figures):
         id = self.registry.create(str(self.folder), name, precision, load(None, [f"kind={self.kind}", *overrides])).id
@@ -69,10 +75,14 @@ class Gateway:
         app = create_app(self.fleet, self.dispatcher, Keys.from_environment(), self._act)
         with servers.http(app) as self.url, httpx.Client(base_url=self.url, timeout=60) as self.http:
             yield self
+        self.model = self._host = None  # the application outlives the test, and a chat model's cache is large
 
 
 class ChatGateway(Gateway):
     """It serves its model as `bot`, to OpenAI's client."""
+
+    def _load(self, source):
+        return load_chat(source, uncached(), ChatSettings(cache_mb=8), CpuBackend())
 
     @contextlib.contextmanager
     def serving(self):
