@@ -107,8 +107,10 @@ class Artifacts:
         return True
 
     def _contents(self, folder: UPath) -> list[str]:
+        if self.is_local:
+            return [path.path for path in folder.glob("*")]
         # Some S3 servers go on listing a prefix that has no object left, so there only the objects count.
-        return [path.path for path in folder.glob("*")] if self.is_local else folder.fs.find(folder.path)
+        return [key for key, found in folder.fs.find(folder.path, detail=True).items() if found["type"] == "file"]
 
     def check_root(self) -> None:
         """Takes a missing root for a disk that is not mounted, since Seatrial never removes it."""

@@ -54,7 +54,8 @@ def launch_all(target, every_tile):
         layers.add_norm(bf16(3, 2560), delta, extra, gain, 1e-6)
         layers.gated(bf16(3, 2560), bf16(3, 2560), gelu=extra is not None)
         qkv, targets = [bf16(3, 3584), bf16(3, 512), bf16(3, 512)], torch.zeros(3, dtype=torch.int32)
-        layers.rotate_store(qkv, [bf16(9, 4, 128)] * 2, targets, angles, (extra, extra), 1e-6)
+        of_heads = None if extra is None else torch.ones(128)
+        layers.rotate_store(qkv, [bf16(9, 4, 128)] * 2, targets, angles, (of_heads, of_heads), 1e-6)
 
 
 def compile_for(target, every_tile):

@@ -21,9 +21,17 @@ import uvicorn
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"  # where .ci/run puts its servers
 
 
+# Below the range from which the kernel gives ports to connections and to Ray, and apart for each test process.
+FIRST_PORT = 21000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_PORTS = itertools.cycle(range(FIRST_PORT, FIRST_PORT + 1000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that stays free until the test uses it."""
+    for port in itertools.islice(_PORTS, 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("No port is free.")
 
 
 def eventually(condition, timeout_s=120, ignoring=()):

@@ -42,7 +42,12 @@ def _leased(run: RunFolder) -> Iterator[None]:
     if newest and float((locks / str(newest)).read_text()) > time.time():
         raise FileExistsError
     mine, successor, released = locks / str(newest + 1), locks / str(newest + 2), threading.Event()
-    mine.fs.pipe_file(mine.path, _end_of_term(), mode="create")
+    try:
+        mine.fs.pipe_file(mine.path, _end_of_term(), mode="create")
+    except OSError:
+        if mine.exists():  # s3fs recognises only Amazon's own words for this refusal
+            raise FileExistsError from None
+        raise
     (keeper := threading.Thread(target=_keep, args=[mine, successor, released], daemon=True)).start()
     try:
         yield
