@@ -93,6 +93,15 @@ def evaluate(model: str, overrides: Overrides = None) -> Result:
 
 
 @app.command()
+def predict(model: str, file: str, out: str, overrides: Overrides = None) -> Result:
+    """Write FILE to OUT with the model's answers beside each row. The same command resumes."""
+    settings = _settings(overrides)
+    from apps.commands import predicting
+
+    return predicting.predict(model, file, out, settings)
+
+
+@app.command()
 def quantize(model: str, out: str, overrides: Overrides = None) -> Result:
     """Write the FP4 folder, if it passes the fidelity gate."""
     settings = _settings(overrides)

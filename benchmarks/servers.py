@@ -1,6 +1,7 @@
 """Seatrial and its peers, each on loopback for the length of a block."""
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -36,8 +37,8 @@ def peer(*command: str | Path) -> Iterator[str]:
     """Yields the URL of a server that takes --host and --port, and answers /health."""
     url = f"http://127.0.0.1:{(port := free_port())}"
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=environment, **quiet) as server:
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=offline, **quiet) as server:
         try:
             while server.poll() is None:
                 with contextlib.suppress(httpx.TransportError):
@@ -49,16 +50,21 @@ def peer(*command: str | Path) -> Iterator[str]:
             server.terminate()
 
 
+def environment(home: str) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SEATRIAL", "RAY"))}
+    return inherited | {"SEATRIAL_HOME": home}
+
+
+def run(home: str, *arguments: str) -> Any:
+    """Runs a command with that home, and returns its JSON."""
+    return json.loads(subprocess.check_output([str(BIN / "seatrial"), *arguments, "--json"], env=environment(home)))
+
+
 @contextlib.contextmanager
 def service() -> Iterator[tuple[str, Callable[..., Any]]]:
     """Yields the URL of a service of its own, and a function that runs a command there and returns its JSON."""
     with tempfile.TemporaryDirectory() as home:
-
-        def command(*arguments: str) -> Any:
-            environment = {key: value for key, value in os.environ.items() if not key.startswith(("SEATRIAL", "RAY"))}
-            line = [str(BIN / "seatrial"), *arguments, "--json"]
-            return json.loads(subprocess.check_output(line, env=environment | {"SEATRIAL_HOME": home}))
-
+        command = functools.partial(run, home)
         try:
             yield command("up", f"serve.port={free_port()}", "watch.period_s=null")["url"], command
         finally:

@@ -17,7 +17,7 @@ import transformers
 from benchmarks.loops import opened
 from benchmarks.timing import medians
 from conf.body import Body
-from modeling.kinds.decision.model import Encoded
+from modeling.kinds.decision.encoder import Encoded
 from modeling.kinds.decision.readout import ReadoutPrompt
 from train.loop.step import Loop
 

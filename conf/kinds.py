@@ -31,7 +31,7 @@ _BUILT_IN = {
         "modeling.kinds.decision.kind:DecisionKind",
         "train.evaluation.decision:DecisionEvaluator",
         "load_tests.traffic.decision:TRAFFIC",
-        ("serve.gateway.kinds.decision:SystemOneRequest",),
+        ("serve.gateway.kinds.decision:SystemOneRequest", "serve.gateway.kinds.openai_decision:OpenAiDecisionRequest"),
         FORMS / "decision.js",
         "train.evaluation.decision:read_gate_rows",
     ),

@@ -38,7 +38,9 @@ def fixed(
 class ModelSettings:
     base: str = fixed("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name, folder, `seatrial:SHAPE` or `recipe:NAME`.")
     revision: str | None = fixed(None, "Branch, tag or commit of the base on the hub.")
-    head: str = fixed("joint", "How a decision is read.", of=("joint", "readout"))
+    head: str = fixed(
+        "joint", "How a decision is read. On a Clef base, `joint` is its own head.", of=("joint", "readout")
+    )
     full: bool = fixed(False, "Train all weights, and no adapter: `flow`, `sft`, `dpo` and `rl`.")
     lora_rank: int = fixed(16, "Rank of the adapter on every linear layer.", 1, 1024)
     lora_alpha: float = fixed(32.0, "The adapter is scaled by alpha / rank.", 1e-3)
@@ -85,6 +87,19 @@ class TrainSettings:
     checkpoint_every: int = setting(50, "Steps between checkpoints.", 1)
     eval_every: int | None = setting(None, "Steps between figures on the validation rows. Unset: first and last.", 1)
     max_failures: int = setting(3, "How often lost workers are replaced.", 0)
+
+
+@dataclass(frozen=True)
+class DecisionSettings:
+    min_accuracy: float | None = setting(
+        None, "Answers less sure than this accuracy needs are marked for review. Unset: the training run's.", 0, 1
+    )
+    prompt: str = fixed("auto", "The `readout` head's prompt.", of=("auto", "standard", "options_first"))
+
+
+@dataclass(frozen=True)
+class PredictSettings:
+    workers: int | None = setting(None, "Processes that label a file. Unset: one for each GPU, or else node.", 1, 1024)
 
 
 @dataclass(frozen=True)
@@ -279,6 +294,8 @@ class Settings:
     slo: SloSettings = field(default_factory=SloSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     watch: WatchSettings = field(default_factory=WatchSettings)
+    decision: DecisionSettings = field(default_factory=DecisionSettings)
+    predict: PredictSettings = field(default_factory=PredictSettings)
 
     def with_values(self, values: Mapping[str, object]) -> "Settings":
         """Returns a copy with these dotted keys changed.

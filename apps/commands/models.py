@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from apps import plots
+from apps.commands.naming import named_model
 from apps.result import Result, mebibytes, table
 from conf.errors import InputError
 from conf.home import home
@@ -16,7 +17,6 @@ from load_tests.traffic.base import traffic_of
 from modeling.backends import machine
 from modeling.bench import compare
 from modeling.export.writer import Export, check_free
-from modeling.folder.source import open_source
 from modeling.kinds.lookup import kind_named, kind_of
 from modeling.kinds.samples import Samples, read_samples
 from train.evaluation.base import sample_inputs
@@ -31,7 +31,7 @@ def reports_folder(settings: Settings, command: str) -> Path:
 
 
 def _export(model: str, settings: Settings) -> Export:
-    source = open_source(model, settings.model.revision)
+    source = named_model(model, settings)[0]()
     kind = kind_of(source, settings.kind, DEFAULT_KIND)
     given = settings.data.train and Samples.split(sample_inputs(source, kind, settings))
     samples = given or read_samples(source.folder, kind)

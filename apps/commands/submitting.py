@@ -29,6 +29,7 @@ from serve import service
 from serve.control import pipeline
 from serve.control.conversion import read_quality_data, served_kind
 from serve.control.fleet import Fleet
+from serve.gateway.kinds.base import defaults_of
 from train.evaluation.base import sample_inputs
 from train.launch import trainer
 from train.recipes.base import recipe_named
@@ -148,7 +149,9 @@ def _with_quality(fleet: Fleet, submissions: list[Submission], run: RunFolder) -
 
 
 def _how_to_query(fleet: Fleet, submission: Submission, is_up: bool) -> list[str]:
-    body = json.dumps({"model": submission.name, **fleet.example(submission.id)}, ensure_ascii=False)
+    known = defaults_of(submission.id, submission.kind, fleet.artifacts)
+    example = {field: value for field, value in fleet.example(submission.id).items() if field not in known}
+    body = json.dumps({"model": submission.name, **example}, ensure_ascii=False)
     url = fleet.service.url + traffic_of(str(submission.kind)).route
     port = fleet.service.settings.serve.port
     query = f"  curl {url} -H 'Content-Type: application/json' -d {shlex.quote(body)}"

@@ -3,13 +3,15 @@
 import functools
 import logging
 
+from rich.table import Table
+
 from apps.cluster import connection
 from apps.result import Result, mebibytes, table
 from conf.load import load
 from conf.schema import Settings
 from registry.stores import Stores
 from serve.control.placement import GpuPlacer
-from train.evaluation.report import metrics_table
+from train.evaluation.report import curve_table, metrics_table
 from train.launch import probe as prober
 from train.launch import trainer
 from train.run.folder import MODEL, RunFolder
@@ -35,29 +37,37 @@ def train(settings: Settings) -> Result:
         return finish(run, settings)
 
 
-def _placer(settings: Settings) -> GpuPlacer:
+def placer_for(settings: Settings) -> GpuPlacer:
     """Returns a placer that opens the registry only on a cluster with GPUs."""
     return GpuPlacer(functools.cache(lambda: Stores.from_environment().registry()), settings.serve.start_timeout_s)
 
 
 def finish(run: RunFolder, settings: Settings) -> Result:
-    result = trainer.train(run, _placer(settings))
+    result = trainer.train(run, placer_for(settings))
     metrics, model = result.metrics, str(run / MODEL)
     data = {
         "run": run.location,
         "model": model,
         "metrics": metrics.to_json(),
         "reload_difference": result.reload_difference,
+        "warnings": result.warnings,
+        **result.curves,
     }
     shown = metrics_table(
         {"validation, before": metrics.before, "validation": metrics.validation, metrics.split: metrics.final}
     )
-    return Result(data, [table(shown.header, shown.rows), f"The model is in {model}."])
+    display: list[str | Table] = [table(shown.header, shown.rows)]
+    for name, points in result.curves.items():
+        curve = curve_table(points)
+        display += [table(curve.header, curve.rows), f"That curve is plotted in {run / f'{name}.png'}."]
+    for warning in result.warnings:
+        log.warning(f"Warning: {warning}")
+    return Result(data, [*display, f"The model is in {model}."])
 
 
 def probe(settings: Settings) -> Result:
     settings = with_trained_base(settings)
-    report = prober.probe(settings, connection.connected, _placer(settings))
+    report = prober.probe(settings, connection.connected, placer_for(settings))
 
     def row(phase: str, step: MetricsRow) -> list[object]:
         sums = ", ".join(f"{key.rpartition('_')[2]} {value:.4g}" for key, value in step.items() if "abs_sum" in key)

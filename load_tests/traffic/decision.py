@@ -12,7 +12,7 @@ from load_tests.traffic.base import Traffic
 def _new_state(body: Any, nonce: int) -> Body:
     state = body["state"]
     varied = f"{nonce} {state}" if isinstance(state, str) else [nonce, state]
-    return {"state": varied, "questions": body["questions"]}
+    return {"state": varied} | {field: body[field] for field in ("questions", "assets") if field in body}
 
 
 def _with_text(body: Any, resize: Callable[[str], str]) -> Body:
@@ -22,9 +22,13 @@ def _with_text(body: Any, resize: Callable[[str], str]) -> Body:
 
 def _decision_fault(body: Any, reply: Any) -> str | None:
     try:
-        if reply["answers"].keys() != body["questions"].keys():
+        if (questions := body.get("questions")) is None:  # the model's own, which only its answers show
+            questions = {
+                name: {"type": a["type"], "criteria": a.get("probabilities")} for name, a in reply["answers"].items()
+            }
+        if not questions or reply["answers"].keys() != questions.keys():
             return "the answers are not those of the questions"
-        for name, question in body["questions"].items():
+        for name, question in questions.items():
             answer, kind = reply["answers"][name], question["type"]
             if answer["type"] != kind:
                 return "an answer has the wrong type"

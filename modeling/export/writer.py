@@ -80,6 +80,7 @@ class Export:
                 dense, quantized = self._write_fp4(folder, settings)
             report = self._pass_gate(dense, quantized, folder, settings)
             del dense
+            self._kind.refit(lambda: self._load(folder), self.samples.validation, folder)
             report = replace(report, proof=self._prove_as_written(folder))
             self._seal(folder)
         return report

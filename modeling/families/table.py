@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 @dataclass(frozen=True)
 class Family:
     trees: bool = True  # it computes a prefix tree in one pass, and a test holds that against its plain pass
-    recurrent: bool = False  # it may have layers with a state, which the prefix cache does not hold
+    recurrent: bool = False  # it may have Gated DeltaNet layers, whose state is handed on at a branch
     needs_positions: bool = False  # it does not count the tokens in its own cache
     cpu_fused: bool = False  # the CPU backend has fused layers for it
     cuda_fused: bool = False  # the CUDA backend has fused layers and graphs for it
@@ -43,10 +43,8 @@ def takes_trees(config: PreTrainedConfig) -> bool:
     return is_causal and family_of(config).trees
 
 
-def caches_trees(config: PreTrainedConfig) -> bool:
-    """Returns whether a path can go on from stored keys and values alone."""
-    has_state = family_of(config).recurrent and "linear_attention" in config.layer_types
-    return takes_trees(config) and not has_state
+def recurrent_layers(config: PreTrainedConfig) -> int:
+    return config.layer_types.count("linear_attention") if family_of(config).recurrent else 0
 
 
 def loop_count(config: PreTrainedConfig) -> int:

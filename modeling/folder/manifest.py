@@ -10,7 +10,7 @@ from conf.body import Body
 from conf.errors import InputError
 
 FILE = "seatrial.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # from 2 on, a decision model may hold its questions, and a vector for each yes/no question
 ENCODING_VERSION = 1  # of how text becomes tokens: a model only works with the one it was trained on
 
 

@@ -160,6 +160,9 @@ class Kind(ABC, Generic[ModelT, EncodedT]):
     def write(self, source: Source, hf_model: PreTrainedModel, fp4: dict[str, FP4Weight], to: Path) -> None:
         """Writes a self-contained folder: `hf_model` with `fp4` in place of those layers, and the rest of `source`."""
 
+    def refit(self, load: Callable[[], Any], held_out: Sequence[Body], folder: Path) -> None:
+        """Fits anew, in the folder of a model that was just quantised, what rounding has put out of true."""
+
     @abstractmethod
     def copy(self, source: Source, to: Path) -> None:
         """Writes a self-contained folder with the weights as they are."""

@@ -66,10 +66,7 @@ class LanguageKind(Kind[ModelT, EncodedT]):
         return functools.partial(in_whole_passes, dense.hf_model, lambda: list(map(dense.outputs, batches)), backend)
 
     def write(self, source: Source, hf_model: PreTrainedModel, fp4: dict[str, FP4Weight], to: Path) -> None:
-        if fp4:
-            fp4_folder.write(hf_model, fp4, to)
-        else:
-            hf_model.save_pretrained(to)
+        write_weights(hf_model, fp4, to)
         self.write_rest(source, hf_model, to)
 
     def copy(self, source: Source, to: Path) -> None:
@@ -86,6 +83,13 @@ class LanguageKind(Kind[ModelT, EncodedT]):
         (to / GENERATION_CONFIG).unlink(missing_ok=True)  # transformers has written a blank one
         for name in (GENERATION_CONFIG, PLAIN_PATH):
             source.copy_file(name, to)
+
+
+def write_weights(hf_model: PreTrainedModel, fp4: dict[str, FP4Weight], to: Path) -> None:
+    if fp4:
+        fp4_folder.write(hf_model, fp4, to)
+    else:
+        hf_model.save_pretrained(to)
 
 
 def without_blocks(hf_model: PreTrainedModel, backend: Backend) -> Network:

@@ -10,6 +10,7 @@ class TokenCounts(NamedTuple):
     input: int = 0
     output: int = 0
     cached: int = 0  # of the input: those that the prefix cache held
+    stored: int = 0  # of the input: those that it took in
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,13 +14,15 @@ from conf.schema import EngineSettings
 from modeling.backends.base import Backend
 from modeling.families.table import takes_trees
 from modeling.network.inference import Inference
+from modeling.network.vision import Scene
 from modeling.private.transformers_api import use_attention
 from modeling.tree.attention import IMPLEMENTATION, Attention, Store, TiledAttention, TreePass
 from modeling.tree.batch import Batch
 from modeling.tree.cache import PrefixCache
 from modeling.tree.decoder import Decoder, last_states, probe_paths
-from modeling.tree.packing import Path, pack
-from modeling.tree.recurrent import Leaves, run_paths_apart
+from modeling.tree.packing import Path, Tree, pack
+from modeling.tree.recurrent import Recurrence, take_trees
+from modeling.tree.snapshots import RecurrentCache
 
 LEAST_CACHE_MB = 256  # of `engine.prefix_cache_mb`, where it is unset
 
@@ -41,7 +43,8 @@ class Backbone(nn.Module):
         self.decoder, self.backend, self.device = decoder, backend, backend.device
         self._decoder = Decoder(decoder, backend.device)
         self.shares_prefixes = share_prefixes and takes_trees(decoder.config)
-        self.recurrent = self.shares_prefixes and run_paths_apart(decoder)
+        self.recurrent = self.shares_prefixes and take_trees(decoder)
+        self._scene: Scene | None = None
         self._inference: Inference | None = None
         plain: Attention = functools.partial(TiledAttention, device=self.device)
         self._attention = self._training_attention = plain
@@ -56,6 +59,10 @@ class Backbone(nn.Module):
     @property
     def cache(self) -> PrefixCache | None:
         return self._inference.cache if self._inference else None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._decoder.dtype
 
     @property
     def token_bytes(self) -> int:
@@ -80,19 +87,29 @@ class Backbone(nn.Module):
         yield
         self._decoder.tokens_computed = before
 
+    @contextlib.contextmanager
+    def seeing(self, scene: Scene | None) -> Iterator[None]:
+        """Lets the paths of the block's passes hold the scene's pictures."""
+        self._scene = scene
+        try:
+            yield
+        finally:
+            self._scene = self._decoder.embed = None
+
+    def new_cache(self, size_bytes: int, generates: bool = False) -> PrefixCache:
+        if self.recurrent:
+            return RecurrentCache(size_bytes, self.token_bytes, self._decoder.state_bytes, generates)
+        return PrefixCache(size_bytes, self.token_bytes)
+
     def accelerate(self, engine: EngineSettings) -> None:
         """Turns on what only suits inference: the prefix cache, and the backend's shortcuts."""
         if not self.shares_prefixes:
-            return
-        if self.recurrent:
-            with torch.no_grad():
-                self._attention = self.backend.attention(self._decoder.heads, engine)
             return
         if engine.prefix_cache_mb is None:
             size = self.backend.cache_bytes(self.token_bytes, LEAST_CACHE_MB)
         else:
             size = engine.prefix_cache_mb << 20
-        self._inference = self.inference(engine, PrefixCache(size, self.token_bytes) if size else None)
+        self._inference = self.inference(engine, self.new_cache(size) if size else None)
         self._attention = self._inference.attention
 
     def accelerate_training(self, engine: EngineSettings) -> None:
@@ -109,31 +126,28 @@ class Backbone(nn.Module):
         `unshared` computes a shared prefix once for each path. `loops` asks for the states after each loop.
         """
         if not self.shares_prefixes:
-            return self._padded(paths, loops) if self._pads else self._one_by_one(paths, loops)
+            return self._padded(paths, loops) if self._pads and not self._scene else self._one_by_one(paths, loops)
         tree = pack(paths, unshared)
+        self._decoder.embed = self._scene.in_tree(tree) if self._scene else None
         if self._inference and not loops:
             if not self.cache:
-                return Hidden(self._inference.compute(tree), tree.rows)
+                return Hidden(self._inference.compute(self._whole(tree)), tree.rows)
             if len(tree) <= self.cache.capacity and not unshared:
                 return Hidden(self._inference.prefill(tree), tree.rows)
-        leaves = Leaves(tree, self.device) if self.recurrent else None
-        return Hidden(self.compute(Batch.of(tree), leaves=leaves, loops=loops), tree.rows)
+        return Hidden(self.compute(self._whole(tree), loops=loops), tree.rows)
 
-    def compute(
-        self,
-        batch: Batch,
-        store: Store | None = None,
-        leaves: Leaves | None = None,
-        loops: bool = False,
-    ) -> Tensor:
+    def _whole(self, tree: Tree) -> Batch:
+        return replace(Batch.of(tree), recurrence=Recurrence(tree.parents())) if self.recurrent else Batch.of(tree)
+
+    def compute(self, batch: Batch, store: Store | None = None, loops: bool = False) -> Tensor:
         """Returns the states of the batch's tokens. `store` adds the keys and values of the others to theirs."""
         self.count(len(batch))
         attention = self._training_attention if torch.is_grad_enabled() else self._attention
-        return self._decoder.states(self._decoder.prepared(batch), TreePass(attention(batch), store, leaves), loops)
+        return self._decoder.states(self._decoder.prepared(batch), TreePass(attention(batch), store), loops)
 
     @torch.no_grad()
     def _probe(self) -> Tensor:
-        batch = Batch.of(pack(probe_paths(self.decoder.config.vocab_size)))
+        batch = self._whole(pack(probe_paths(self.decoder.config.vocab_size)))
         return self._decoder.states(batch, TreePass(TiledAttention(batch, self.device)))
 
     def _one_by_one(self, paths: Sequence[Path], loops: bool) -> Hidden:
@@ -148,6 +162,8 @@ class Backbone(nn.Module):
         tokens[mask] = np.concatenate(paths)
         self.count(int(lengths.sum()))
         inputs = {"input_ids": self.backend.tensor(tokens), "attention_mask": self.backend.tensor(mask).long()}
+        if self._scene:
+            inputs = self._scene.in_path(tokens[0])
         output = self.decoder(**inputs, use_cache=False)
         rows = [index * mask.shape[1] + np.arange(length) for index, length in enumerate(lengths)]
         return Hidden(last_states(output, loops), rows)

@@ -35,18 +35,18 @@ class Inference:
                 check = functools.partial(self._check, expected, engine)
                 self._forward = backend.stack(decoder, cache, self.attention, engine, check) or self._forward
 
-    def compute(self, tree: Tree) -> Tensor:
+    def compute(self, batch: Batch) -> Tensor:
         """Returns the states of all tokens. It is for an `Inference` without a cache."""
-        self._decoder.tokens_computed += len(tree)
-        return self._forward(self._decoder.prepared(Batch.of(tree)))
+        self._decoder.tokens_computed += len(batch)
+        return self._forward(self._decoder.prepared(batch))
 
     def prefill(self, tree: Tree, wanted: np.ndarray | slice = slice(None)) -> Tensor:
         """Returns the states of the `wanted` tokens. Only what the cache lacks is computed; `tree` must fit in it."""
         assert self.cache
         try:
-            slots, fresh = self.cache.claim(tree)
-            if len(fresh):
-                self._run(Batch.of(tree, fresh, slots))
+            slots, batch = self.cache.admit(tree)
+            if len(batch):
+                self._run(batch)
         except BaseException:
             self.cache.clear()  # slots were claimed and never filled
             raise
@@ -62,7 +62,7 @@ class Inference:
         if not (self._branches and self._branches.has_room_for(counts)):
             self._branches = Branches(list(counts))
         slots = [self.cache.extend(cursor, token) for cursor, token in zip(cursors, tokens, strict=True)]
-        return self._run(self._branches.grow(tokens, slots, list(counts.values())))
+        return self._run(self.cache.stepping(self._branches.grow(tokens, slots, list(counts.values())), cursors))
 
     def _run(self, batch: Batch) -> Tensor:
         assert self.cache
@@ -89,7 +89,7 @@ class Inference:
         self._forward = forward
         try:
             if not self.cache:
-                return [self.compute(pack(paths))]
+                return [self.compute(Batch.of(pack(paths)))]
             found = [self.prefill(pack(paths[:1])), self.prefill(pack(paths))]
             cursors = [*self.cache.follow(paths[0], [(), ()]), *self.cache.follow(paths[-1], [()])]
             return found + [self.decode(cursors, paths[0][step : step + 3]) for step in range(2)]

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend, c
 from transformers.decision import DecisionConfig, template_utils
 from transformers.decision.modeling_utils import DecisionMixin
 from transformers.models.llama import modeling_llama
+from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.utils import chat_parsing
 
 # A looped model is built from these two.
@@ -26,6 +27,17 @@ def response_template_of(tokenizer: TokenizersBackend, config: PreTrainedConfig)
     from transformers.cli.serving.utils import get_response_template  # only a model that answers needs it
 
     return get_response_template(tokenizer, config)
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    """Runs Qwen3.5's gated delta rule on [runs, tokens, heads, ...]. Returns the outputs and the last matrices."""
+    options = {"g": decay, "beta": beta, "initial_state": first, "output_final_state": True}
+    if (tokens := q.shape[1]) == 1:
+        return modeling_qwen3_5.torch_recurrent_gated_delta_rule(q, k, v, use_qk_l2norm_in_kernel=True, **options)
+    chunk = min(64, max(16, 1 << (tokens - 1).bit_length()))
+    return modeling_qwen3_5.torch_chunk_gated_delta_rule(
+        q, k, v, chunk_size=chunk, use_qk_l2norm_in_kernel=True, **options
+    )
 
 
 def use_attention(config: PreTrainedConfig, implementation: str) -> None:

@@ -11,7 +11,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from modeling.tree.batch import Batch
-from modeling.tree.recurrent import Leaves
 from quant.checks import check, require
 
 IMPLEMENTATION = "seatrial_tree"
@@ -89,7 +88,6 @@ class TreePass:
 
     attend: Attend
     store: Store | None = None  # None without a cache
-    leaves: Leaves | None = None  # for recurrent layers
     loop: int = 0  # a looped model has keys and values for each time through its layers
 
     def attention(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modeling.tree.packing import Tree
+from modeling.tree.recurrent import Recurrence
 from quant.checks import require
 
 UNUSED = -1  # the slot of a place that no token has taken yet
@@ -35,6 +36,7 @@ class Batch:
     # In a decode step, each token's path is two runs of places. The three rows of `runs` [3, fresh tokens] are the
     # prompt's first place, the prompt's length, and the reply's first place.
     runs: np.ndarray | None = None
+    recurrence: Recurrence | None = None  # for a model with recurrent layers
 
     @classmethod
     def of(cls, tree: Tree, fresh: np.ndarray | None = None, slots: np.ndarray | None = None) -> "Batch":

@@ -2,12 +2,13 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
+from modeling.tree.batch import Batch
 from modeling.tree.packing import Path, Tree
 
 ROOT = -1
@@ -27,6 +28,8 @@ class Cursor:
 
 class PrefixCache:
     """Keeps a trie of tokens, each in a slot. Only leaves are evicted, the least recently used first."""
+
+    cursor_tokens = 0  # a running reply takes as much room again as so many tokens
 
     def __init__(self, size_bytes: int, token_bytes: int) -> None:
         self.capacity = size_bytes // token_bytes
@@ -49,8 +52,21 @@ class PrefixCache:
             found.append(slot)
         return found
 
+    def known(self, path: Path) -> int:
+        """Returns how many of the path's first tokens need no computing."""
+        return len(self.find(path))
+
+    def admit(self, tree: Tree) -> tuple[np.ndarray, Batch]:
+        """Returns a slot for each token of `tree`, and the batch that the caller must now compute and `store`."""
+        slots, fresh = self.claim(tree)
+        return slots, Batch.of(tree, fresh, slots)
+
+    def stepping(self, batch: Batch, cursors: Sequence[Cursor]) -> Batch:
+        """Returns the batch of a decode step, with all that its cursors carry."""
+        return batch
+
     def claim(self, tree: Tree) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a slot for each token of `tree`, and the tokens that the caller must now compute and `store`."""
+        """Returns a slot for each token of `tree`, and the tokens that are new."""
         leaves = tree.leaves()
         slots = np.full(len(tree), ROOT)
         held = []

@@ -29,6 +29,13 @@ class Tree:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def parents(self) -> np.ndarray:
+        """Returns the token that each token follows, or -1."""
+        parents = np.full(len(self), -1)
+        for row in self.leaves():
+            parents[row[1:]] = row[:-1]
+        return parents
+
     def leaves(self) -> list[np.ndarray]:
         """Returns the rows of the paths that no other path continues."""
         return [self.rows[owner] for owner in self.owners[self.ends == np.arange(len(self)) + 1]]

@@ -38,7 +38,7 @@ _ERRORS: dict[type[Exception], tuple[int, str]] = {
 
 def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> FastAPI:
     app = FastAPI(title="Seatrial", docs_url=None, redoc_url=None)  # those two pages load outside scripts
-    app.include_router(inference_routes(dispatcher, fleet.registry, keys))
+    app.include_router(inference_routes(dispatcher, fleet.registry, fleet.artifacts, keys))
     app.include_router(admin_routes(fleet, dispatcher, keys, act))
 
     @app.get("/health")

@@ -1,7 +1,10 @@
 """Bytes to JSON and back, within limits, and errors in the protocol's shapes."""
 
+import asyncio
+import base64
 import gzip
 import io
+import re
 import zlib
 from typing import TypeVar
 
@@ -9,9 +12,14 @@ import pydantic
 import pydantic_core
 import zstandard
 from fastapi import Request, Response
+from python_multipart import parse_form
+from python_multipart.multipart import Field, File
 
 MAX_BODY_BYTES = 2 << 20  # as sent, and again once decompressed
+MAX_PICTURES_BYTES = 16 << 20  # of a body with its pictures, on a route that takes them
 MAX_NESTING = 32
+MAX_PARTS = 64
+_PICTURE = re.compile(rb'(?:"data_base64"\s*:\s*"|;base64,)[^"]*')
 
 Fault = tuple[tuple[str | int, ...], str]  # the way to a field, and what is wrong with it
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
@@ -70,18 +78,25 @@ def documented(schema: type[pydantic.BaseModel]) -> dict[str, object]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(document)}}}}
 
 
-async def read(request: Request, schema: type[Schema]) -> Schema:
-    body = bytearray()
-    _check_size(int(request.headers.get("content-length", 0)))
+async def read(request: Request, schema: type[Schema], takes_pictures: bool = False) -> Schema:
+    body, most = bytearray(), MAX_PICTURES_BYTES if takes_pictures else MAX_BODY_BYTES
+    _check_size(int(request.headers.get("content-length", 0)), most)
     async for chunk in request.stream():
         body += chunk
-        _check_size(len(body))
-    text = _decompress(body, request.headers.get("content-encoding", "identity").strip().lower())
+        _check_size(len(body), most)
+    text = _decompress(body, request.headers.get("content-encoding", "identity").strip().lower(), most)
+    parts, content_type = {}, request.headers.get("content-type", "")
+    if takes_pictures and content_type.lower().startswith("multipart/form-data"):
+        parts = await asyncio.to_thread(_parts, content_type, text)
+        text = parts.pop("request", b"")
+    if len(text) > MAX_BODY_BYTES:
+        _check_size(len(_PICTURE.sub(b"", text)), MAX_BODY_BYTES)
     try:
         value = pydantic_core.from_json(text.removeprefix(b"\xef\xbb\xbf") or b"{}", allow_inf_nan=False)
     except ValueError as error:
         raise InvalidError(((), f"The body is not valid JSON: {error}")) from None
     _check_nesting(value)
+    _attach(parts, value)
     try:
         return schema.model_validate(value)
     except pydantic.ValidationError as error:
@@ -92,12 +107,39 @@ def _in_words(fault: pydantic_core.ErrorDetails) -> str:
     return "is not supported" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, "request_too_large", f"A body may hold {MAX_BODY_BYTES:,} bytes, compressed or not.")
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        limit = f"{MAX_BODY_BYTES:,} bytes, or {MAX_PICTURES_BYTES:,} with the pictures of a decision"
+        raise ApiError(413, "request_too_large", f"A body may hold {limit}, compressed or not.")
 
 
-def _decompress(body: bytearray, encoding: str) -> bytes:
+def _parts(content_type: str, body: bytes) -> dict[str, bytes]:
+    """Reads a form as TypeSafe's client sends it: the JSON in the part `request`, and each picture in another."""
+    parts: list[tuple[bytes | None, bytes]] = []
+
+    def add(part: Field | File) -> None:
+        if len(parts) == MAX_PARTS:
+            raise ValueError(f"it has more than {MAX_PARTS} parts")
+        if isinstance(part, File):
+            part.file_object.seek(0)
+        parts.append((part.field_name, part.file_object.read() if isinstance(part, File) else part.value or b""))
+
+    try:
+        parse_form({"Content-Type": content_type.encode()}, io.BytesIO(body), add, add)
+        return {(name or b"").decode(): content for name, content in parts}
+    except ValueError as error:
+        raise InvalidError(((), f"The body is not a valid form: {error}")) from None
+
+
+def _attach(parts: dict[str, bytes], value: object) -> None:
+    """Puts each part into the first asset that names it."""
+    assets = value.get("assets") if isinstance(value, dict) else None
+    for asset in assets.values() if isinstance(assets, dict) else ():
+        if isinstance(asset, dict) and (name := str(asset.get("part"))) in parts:
+            asset["data_base64"] = base64.b64encode(parts.pop(name)).decode()
+
+
+def _decompress(body: bytearray, encoding: str, most: int) -> bytes:
     if encoding == "identity":
         return bytes(body)
     if encoding not in ("zstd", "gzip"):
@@ -109,10 +151,10 @@ def _decompress(body: bytearray, encoding: str) -> bytes:
             if encoding == "gzip"
             else zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True)
         )
-        text = reader.read(MAX_BODY_BYTES + 1)
+        text = reader.read(most + 1)
     except (zstandard.ZstdError, OSError, EOFError, zlib.error) as error:
         raise ApiError(400, "invalid_request", f"The body is not valid {encoding}: {error}") from None
-    _check_size(len(text))
+    _check_size(len(text), most)
     return text
 
 

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterator
-from typing import NotRequired, TypeVar
+from typing import NotRequired, TypeVar, cast
 
-from modeling.kinds.chat.request import ChatBody, Messages, TemplateVariables, parse_messages, sample_request
+from modeling.kinds.chat.request import ChatBody, Messages, TemplateVariables, Tool, parse_messages, sample_request
 from modeling.kinds.request import RequestError
 from train.data.files import DataFile
 from train.data.messages import decoded, history_of, messages_of, tools_of, transcript_of
 from train.data.records import Record, is_empty, read_records
 from train.data.staging import Row
+from train.data.tables import column_key
 
 CONVERSATIONS = "messages", "conversations", "conversation"
 PROMPTS = "prompt", "question", "instruction", "problem"
@@ -133,10 +134,28 @@ def read_tasks(file: DataFile, needs_answer: bool, reads_all: bool = False) -> I
 
 def _records(file: DataFile) -> Iterator[Record]:
     for record in read_records(file, COLUMNS):
-        if isinstance(inner := record.fields.peek("input"), dict) and "messages" in inner:  # OpenAI's preference files
-            del record.fields["input"]
-            record.fields.update(inner)
-        yield record
+        yield _unwrapped(record)
+
+
+def _unwrapped(record: Record) -> Record:
+    if isinstance(inner := record.fields.peek("input"), dict) and "messages" in inner:  # OpenAI's preference files
+        del record.fields["input"]
+        record.fields.update(inner)
+    return record
+
+
+def request_in(record: Record, column: str | None) -> ChatBody:
+    """Returns the request for a reply to the row. A reply that its messages already end with is left out."""
+    messages = _prompt(_unwrapped(record), (column_key(column),) if column else (*CONVERSATIONS, *PROMPTS, "text"))
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise record.error("it needs a `prompt`, `messages` or a `text`: fill it in, or set data.text_column")
+    row = _with_variables(record, ChatRow(input=_request(record, messages)))
+    body: ChatBody = {"messages": row["input"]["messages"], "chat_template_kwargs": dict(row.get("template", {}))}
+    if tools := body["chat_template_kwargs"].pop("tools", None):
+        body["tools"] = cast(list[Tool], tools)
+    return body
 
 
 def _request(record: Record, history: Messages, reply: str | None = None) -> ChatBody:

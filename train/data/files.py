@@ -23,6 +23,14 @@ SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?
 Cells = list[tuple[str, object]]  # a row's values, each with its field's name as the file spells it
 
 
+class Damaged(Cells):
+    """Holds all that a row had, where its fields cannot be told apart and the rows after it can."""
+
+    def __init__(self, cells: Cells, problem: str) -> None:
+        super().__init__(cells)
+        self.problem = problem
+
+
 @dataclass(frozen=True)
 class DataFile:
     name: str  # as the user gave it

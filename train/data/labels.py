@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from conf.errors import InputError
 from conf.schema import DataSettings
@@ -13,6 +13,7 @@ from train.data.records import Record
 
 NO_SEPARATOR = "none"
 USUAL_SEPARATORS = ",;|"
+MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "x"), True) | dict.fromkeys(("0", "0.0", "false", "no", ""), False)
 FEW_ROWS = 4  # so many may well each have a label of their own
 # How JSON and pandas write a list of texts into a cell.
 _ITEM = r"""\s*(?:"[^"\\]*"|'[^'\\]*')\s*"""
@@ -41,6 +42,17 @@ def labels_in(record: Record, value: object, separator: str | None) -> list[str]
     if not labels and not isinstance(value, list) and separator in (None, NO_SEPARATOR):
         raise record.error("its label is empty: fill it in or delete the row")
     return labels
+
+
+def marked(record: Record, columns: Sequence[str]) -> list[str]:
+    """Returns those of the columns whose cell says yes."""
+    if stray := [column for column in columns if not is_mark(record.fields.get(column))]:
+        raise record.error(f"its cell in '{stray[0]}' must be 0 or 1, as in the other rows")
+    return [column for column in columns if MARKS[cell_text(record.fields.get(column)).casefold()]]
+
+
+def is_mark(value: object) -> bool:
+    return cell_text(value).casefold() in MARKS
 
 
 def _asks_about(label: str) -> str:
@@ -80,8 +92,12 @@ def questions_of(
     names = [options[key] for key in sorted(options)]
     if not is_multiple:
         return {column: Question("choice", settings.question or column.replace("_", " "), dict.fromkeys(names))}
+    return yes_or_no_questions(names, settings)
+
+
+def yes_or_no_questions(labels: Iterable[str], settings: DataSettings) -> dict[str, Question]:
     sides = dict.fromkeys(("true", "false"))
-    return {name: Question("noul", f"{settings.question or ''} {_asks_about(name)}".strip(), sides) for name in names}
+    return {name: Question("noul", f"{settings.question or ''} {_asks_about(name)}".strip(), sides) for name in labels}
 
 
 def _check_not_joined(file: str, column: str, options: Mapping[str, str]) -> None:

@@ -10,7 +10,7 @@ import pyarrow.parquet
 
 from conf.errors import InputError
 from train.data import tables
-from train.data.files import JSON, Cells, DataFile
+from train.data.files import JSON, Cells, Damaged, DataFile
 from train.data.tables import column_key
 from train.data.text import Found, json_rows
 
@@ -61,13 +61,21 @@ def is_empty(value: object) -> bool:
 
 def read_records(file: DataFile, columns: Collection[str]) -> Iterator[Record]:
     """Yields the records of each shard. `columns` are the keys by which a table's header is recognised."""
+    for record, cells in read_cells(file, columns):
+        if isinstance(cells, Damaged):
+            raise record.error(cells.problem)
+        yield record
+
+
+def read_cells(file: DataFile, columns: Collection[str]) -> Iterator[tuple[Record, Cells]]:
+    """Yields each record with its cells as the file has them, a damaged row's too."""
     for shard in file.shards():
         if shard.format in (".xls", ".ods", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow"):
             mend = "save or unpack it as CSV, JSON, .xlsx or Parquet"
             raise InputError(f"{shard.name} is a {shard.format} file: {mend}.")
         with shard.open() as data:
             for place, cells in _rows(shard, data, columns):
-                yield _record(shard, place, cells)
+                yield _record(shard, place, cells), cells
 
 
 def _record(file: DataFile, place: str, cells: Cells) -> Record:

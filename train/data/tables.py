@@ -3,6 +3,7 @@
 import csv
 import datetime
 import itertools
+import operator
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import IO, TextIO
 import openpyxl
 
 from conf.errors import InputError
-from train.data.files import Cells, DataFile
+from train.data.files import Cells, Damaged, DataFile
 from train.data.text import MAX_LINE, Found, lines
 
 SEPARATORS = ",;\t|"
@@ -27,19 +28,21 @@ def column_key(name: str) -> str:
 def _rank(cells: Sequence[str], index: int, columns: Collection[str]) -> tuple[bool, int, int, int]:
     """Ranks a row as the header. That is the first row with the most known names."""
     keys = {column_key(cell) for cell in cells} - {""}
-    return len(keys) > 1, min(2, len(keys & set(columns))), -index, len(keys)
+    known = min(2, len(keys & set(columns)))
+    return known > 0, known * (len(keys) > 1) if known else len(keys) > 1, -index, len(keys)
 
 
 def _header(file: DataFile, cells: Iterable[str], columns: Collection[str]) -> list[str]:
-    header = list(map(column_key, cells))
-    if twice := [key for key in columns if header.count(key) > 1]:
+    keys = list(map(column_key, header := list(cells)))
+    if twice := [key for key in columns if keys.count(key) > 1]:
         raise InputError(f"{file.name} has two columns named '{twice[0]}': rename one.")
     return header
 
 
 def _is_row(cells: Sequence[str], header: list[str]) -> bool:
     """Returns False for an empty row, and for the header again, as files that were joined have it."""
-    return any(cell.strip() for cell in cells) and [column_key(cell) for cell in cells] != header
+    is_header = len(cells) == len(header) and all(map(operator.eq, map(column_key, cells), map(column_key, header)))
+    return any(cell.strip() for cell in cells) and not is_header
 
 
 def _named(cells: Sequence[str], header: list[str]) -> Cells:
@@ -68,8 +71,10 @@ def separated(file: DataFile, text: TextIO, columns: Collection[str]) -> Found:
                 cells = [inside.replace('""', '"') or typed for inside, typed in as_typed.findall(spanned[0])]
             line = reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise file.error(place, f"it has more cells than the header: quote text that holds '{separator}'")
-            if _is_row(cells, header):
+                whole = [*cells[: len(header) - 1], separator.join(cells[len(header) - 1 :])]
+                problem = f"it has more cells than the header: quote text that holds '{separator}'"
+                yield place, Damaged(_named(whole, header), problem)
+            elif _is_row(cells, header):
                 yield place, _named(cells, header)
     except csv.Error as error:
         raise InputError(f"{file.name}, line {reader.line_num}: {error}; is a quote left open?") from None
@@ -111,7 +116,18 @@ def workbook(file: DataFile, data: IO[bytes], columns: Collection[str]) -> Found
 
 def _sheet_rows(book: openpyxl.Workbook, title: str) -> Iterator[list[str]]:
     book[title].reset_dimensions()  # some programs state too few rows
-    return ([_shown(value) for value in row] for row in book[title].iter_rows(values_only=True))
+    return ([Shown(value) for value in row] for row in book[title].iter_rows(values_only=True))
+
+
+class Shown(str):
+    """Is a cell of a workbook as text. It also holds the number or date, for a workbook that is written from it."""
+
+    value: object
+
+    def __new__(cls, value: object) -> "Shown":
+        shown = super().__new__(cls, _shown(value))
+        shown.value = value
+        return shown
 
 
 def _shown(value: object) -> str:

@@ -7,7 +7,7 @@ from typing import TextIO
 
 import ijson
 
-from train.data.files import Cells, DataFile
+from train.data.files import Cells, Damaged, DataFile
 
 MAX_LINE = 1 << 22  # characters; it is also the limit of a row in an array
 MAX_DEPTH = 64  # of a row in an array
@@ -47,8 +47,9 @@ def _json_lines(file: DataFile, text: TextIO) -> Found:
         if not isinstance(value, dict):
             cause = f" ({value})" if isinstance(value, str) else ""
             mend = "write one object on each line, or one array of objects"
-            raise file.error(f"line {number}", f"not a JSON object{cause}: {mend}")
-        yield f"line {number}", list(value.items())
+            yield f"line {number}", Damaged([("unread", line.rstrip("\r\n"))], f"not a JSON object{cause}: {mend}")
+        else:
+            yield f"line {number}", list(value.items())
 
 
 def _array(file: DataFile, text: TextIO) -> Found:

@@ -18,6 +18,7 @@ from modeling.kinds.lookup import kind_named
 from modeling.kinds.samples import MAX_CALIBRATION, MAX_VALIDATION
 from train.data.order import batch_at
 from train.data.staging import Measure, Reader, Row, Rows, RowT, Staged, stage
+from train.evaluation.labelling import Labeller
 from train.evaluation.report import Evaluation
 from train.recipes import gate
 from train.recipes.base import Recipe
@@ -33,6 +34,9 @@ class Evaluator(ABC):
     @abstractmethod
     def inputs(self, source: Source, settings: Settings) -> tuple[Reader[Row], Measure[Row]]:
         """Returns how a user's file is read as requests for this model, and how their tokens are counted."""
+
+    def labeller(self, source: Source, settings: Settings) -> Labeller:
+        raise InputError(f"{source.folder} is of a kind that labels no file: name a decision or a chat model.")
 
 
 def evaluator_of(kind: str) -> Evaluator:

@@ -14,6 +14,7 @@ from modeling.kinds.lookup import load_model
 from train.data.chats import read_conversations
 from train.data.staging import Measure, Reader, Row
 from train.evaluation.base import Evaluator, gate_rows_in_file, test_rows
+from train.evaluation.labelling import ChatLabeller
 from train.evaluation.report import Evaluation, metrics_table
 from train.recipes.chat.base import ChatRecipe
 from train.recipes.chat.dpo import DpoRecipe
@@ -22,8 +23,8 @@ from train.recipes.chat.sft import SftRecipe
 from train.recipes.rl.recipe import RlRecipe
 
 
-class ChatEvaluator(Evaluator):
-    recipe: ClassVar[type[ChatRecipe]] = SftRecipe
+class _RecipeEvaluator(Evaluator):
+    recipe: ClassVar[type[ChatRecipe]]
 
     def evaluate(self, source: Source, settings: Settings, folder: Path) -> Evaluation:
         spec = self.recipe.data_spec(settings, source)
@@ -41,7 +42,14 @@ class ChatEvaluator(Evaluator):
         return read_conversations, measure
 
 
-class RewardEvaluator(ChatEvaluator):
+class ChatEvaluator(_RecipeEvaluator):
+    recipe = SftRecipe
+
+    def labeller(self, source: Source, settings: Settings) -> ChatLabeller:
+        return ChatLabeller(source, settings)
+
+
+class RewardEvaluator(_RecipeEvaluator):
     recipe = RewardRecipe
 
 

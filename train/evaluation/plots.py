@@ -23,6 +23,17 @@ def reliability(bins: list[ReliabilityBin], path: Path) -> Path:
     return path
 
 
+def curve(points: list[dict[str, float]], path: Path) -> Path:
+    """Plots the second figure of each point against its first."""
+    figure = Figure(figsize=(5.5, 4), layout="constrained")
+    panel, (across, up, *_) = figure.subplots(), points[0]
+    panel.plot([point[across] for point in points], [point[up] for point in points], marker="o")
+    panel.set(xlabel=across, ylabel=up)
+    panel.grid(alpha=0.3)
+    figure.savefig(path, dpi=130, format="png")
+    return path
+
+
 def time_against_error(methods: list[MethodFigures], path: Path) -> Path:
     figure = Figure(figsize=(5.5, 4), layout="constrained")
     panel, (teacher, *others) = figure.subplots(), methods

@@ -23,6 +23,7 @@ from train import distributed
 from train.data.order import batch_at
 from train.data.staging import Row, Rows
 from train.distributed import PausedError
+from train.evaluation import plots
 from train.loop import checkpoint, parallel
 from train.recipes import gate
 from train.recipes.base import Recipe, recipe_named
@@ -56,6 +57,7 @@ class Loop:
         self.base = open_source(plan.settings.model.base, plan.settings.model.revision)
 
         self.recipe, self.proof = self._proved_recipe()
+        self.recipe.study(self.rows, plan.format_version)
         _seed(self.settings.seed + 1 + distributed.rank())  # and different dropout
         for name, group in self.recipe.groups().items():
             for parameter in group.parameters:
@@ -212,7 +214,9 @@ class Loop:
         predictions = self._predict("validation")
         fitted, calibrated = self.recipe.calibrate(predictions)
         validation = self.recipe.metrics(calibrated)
-        split, final = ("test", self._metrics("test")) if "test" in self.rows else ("validation", validation)
+        split, last = ("test", self._predict("test")) if "test" in self.rows else ("validation", calibrated)
+        findings = self.recipe.findings(last)
+        final = self.recipe.metrics(last) | findings.figures
         assert self.state.before is not None
         metrics = FinalMetrics(final | fitted, split, self.state.before, validation, self.recipe.metrics(predictions))
         samples = Samples(
@@ -234,7 +238,11 @@ class Loop:
             base = self.base.base, self.base.base_revision
             Manifest(self.recipe.kind, *base, self.plan.data["train"].hash, examples).write(folder)
         computed_in = activations(self.plan.settings, self.backend)
-        result = RunResult(metrics, hashes, drift, computed_in, self.backend.repeat_tolerance)
+        for name, points in findings.curves.items():
+            with self.run.new_file(f"{name}.png") as path:
+                plots.curve(points, path)
+        tolerance = self.backend.repeat_tolerance
+        result = RunResult(metrics, hashes, drift, computed_in, tolerance, None, findings.curves, findings.warnings)
         self.run.write(files.RESULT, result.to_json())
 
 

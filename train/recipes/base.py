@@ -2,8 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
@@ -48,6 +48,15 @@ class DataSpec(Generic[RowT]):
     labels: Callable[[RowT], list[str]] = lambda row: []
 
 
+@dataclass(frozen=True)
+class Findings:
+    """Holds what a recipe says of its final predictions, beside their metrics."""
+
+    figures: dict[str, float] = field(default_factory=dict)
+    curves: dict[str, list[dict[str, float]]] = field(default_factory=dict)  # the first two keys of a point are plotted
+    warnings: list[str] = field(default_factory=list)
+
+
 PredictionT = TypeVar("PredictionT")
 
 
@@ -70,6 +79,9 @@ class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
     def locate_files(settings: Settings) -> Settings:
         """Returns the settings with the recipe's own files named so that a worker in another folder finds them."""
         return settings
+
+    def study(self, rows: Mapping[str, Rows[RowT]], format_version: int) -> None:
+        """Shapes the model by the rows of each split, before its parameters are asked for."""
 
     @abstractmethod
     def groups(self) -> dict[str, Group]: ...
@@ -101,6 +113,9 @@ class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
     @staticmethod
     @abstractmethod
     def metrics(predictions: list[PredictionT]) -> dict[str, float]: ...
+
+    def findings(self, predictions: list[PredictionT]) -> Findings:
+        return Findings()
 
     @staticmethod
     def score(model: Any, rows: Rows[RowT], settings: Settings) -> dict[str, float]:

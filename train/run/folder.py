@@ -14,7 +14,7 @@ from conf.errors import InputError
 from conf.transfer import upload
 from train.run.records import StoredPlan
 
-FORMAT_VERSION = 2  # 1 held out rows at random, and 2 does so by their hash
+FORMAT_VERSION = 3  # from 2 on, rows are held out by their hash; from 3 on, a decision head is shaped by its rows
 PLAN, RESULT, ERROR = "run.json", "result.json", "error.json"
 METRICS, RECEIPTS, WORKERS = "metrics.jsonl", "receipts.jsonl", "workers.jsonl"
 DATA, CHECKPOINTS, MODEL, TENSORBOARD = "data", "checkpoints", "model", "tensorboard"

@@ -14,7 +14,7 @@ import numpy as np
 from conf.errors import InputError
 from conf.home import home
 from conf.load import flatten, restore, walk
-from conf.migrations import original_key
+from conf.migrations import UNHASHED, original_key
 from conf.schema import Settings, StoredSettings
 from modeling.folder.manifest import sha256
 from modeling.folder.source import ADAPTER_WEIGHTS, Source, open_source
@@ -80,7 +80,8 @@ class Plan:
 
     def fingerprint(self) -> str:
         """Returns the hash that names the run's folder, so that the same command finds it again."""
-        values = {original_key(key): value for key, value in self.fixed_values().items()}
+        fixed = self.fixed_values().items()
+        values = {original_key(key): value for key, value in fixed if (key, value) not in UNHASHED.items()}
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:10]
 
     def splits(self, folder: Path) -> dict[str, Rows[Row]]:

@@ -1,6 +1,6 @@
 """What a run writes about itself. The keys of the JSON files are those of these records."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 from conf.schema import StoredSettings
@@ -76,6 +76,8 @@ class RunResult:
     activations: str  # as the reload check must compute them
     repeat_tolerance: float
     reload_difference: float | None = None  # None until the reload check has run
+    curves: dict[str, list[dict[str, float]]] = field(default_factory=dict)  # on the final split
+    warnings: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, object]:
         stored = asdict(self) | {"metrics": self.metrics.to_json()}

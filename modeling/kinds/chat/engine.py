@@ -104,6 +104,7 @@ class Engine:
             if replies := generation.running:
                 prompts = 1 if self.memory.shares_prompts else len(replies)
                 free -= prompts * len(generation.request.prompt) + sum(reply.length for reply in replies)
+                free -= len(replies) * self.memory.place_tokens
                 if free < 0 and admitted:
                     break
                 admitted[generation], self._spare = replies, free - len(replies)

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from conf.schema import ChatSettings, EngineSettings, Settings
 from modeling.backends.base import Backend
-from modeling.families.table import caches_trees
 from modeling.folder.source import Source, stored_source
 from modeling.kinds.chat.frontend import Reward
 from modeling.kinds.chat.model import ChatModel
 from modeling.kinds.chat.output import OutputLayer
 from modeling.kinds.chat.reward import load_reward
-from modeling.network.loading import load_config, load_network
+from modeling.network.loading import load_network
 
 REWARD = "reward"  # the folder, inside a submission's own
 
@@ -23,8 +22,7 @@ def without_cache_or_graphs(engine: EngineSettings) -> EngineSettings:
 def load_chat(
     source: Source, engine: EngineSettings, settings: ChatSettings, backend: Backend, reward: Reward | None = None
 ) -> ChatModel:
-    trees = caches_trees(load_config(source).get_text_config())
-    network = load_network(source, backend, without_cache_or_graphs(engine), trees)
+    network = load_network(source, backend, without_cache_or_graphs(engine))
     head = OutputLayer(network.hf_model, backend, engine, plain=network.is_plain)
     return ChatModel(network, head, source, settings, engine, reward)
 

@@ -16,8 +16,8 @@ from conf.schema import EngineSettings
 from modeling.backends.shortcuts import ROUNDED, DisagreementError, typical_error
 from modeling.families.table import family_of
 from modeling.network.backbone import Backbone
-from modeling.network.inference import Inference
-from modeling.tree.cache import Cursor, PrefixCache
+from modeling.network.inference import STATES, Inference
+from modeling.tree.cache import Cursor
 from modeling.tree.decoder import probe_paths
 from modeling.tree.packing import Path, pack
 
@@ -31,6 +31,7 @@ class Memory(Protocol[Place]):
 
     capacity: int  # tokens
     shares_prompts: bool  # whether the samples of a request hold their prompt once
+    place_tokens: int  # a place takes as much room again as so many tokens
 
     @property
     def takes_chunks(self) -> bool:
@@ -70,9 +71,9 @@ class TreeMemory:
 
     def __init__(self, backbone: Backbone, size_bytes: int, engine: EngineSettings) -> None:
         self._backbone, self._engine = backbone, engine
-        self._cache = cache = PrefixCache(size_bytes, backbone.token_bytes)
+        self._cache = cache = backbone.new_cache(size_bytes, generates=True)
         self.capacity, self.follow, self.release, self.clear = cache.capacity, cache.follow, cache.release, cache.clear
-        self.retreat = cache.retreat
+        self.retreat, self.known, self.place_tokens = cache.retreat, cache.known, cache.cursor_tokens
 
     @functools.cached_property
     def _inference(self) -> Inference:
@@ -82,9 +83,6 @@ class TreeMemory:
         """
         return self._backbone.inference(self._engine, self._cache)
 
-    def known(self, path: Path) -> int:
-        return len(self._cache.find(path))
-
     def prefill(self, paths: Sequence[Path]) -> Tensor:
         tree = pack(paths)
         return self._inference.prefill(tree, np.array([row[-1] for row in tree.rows]))
@@ -93,7 +91,7 @@ class TreeMemory:
         return self._inference.decode(places, tokens)
 
     def states(self, path: Path) -> Tensor:
-        return self._inference.prefill(pack([path]))
+        return self._cache.pool(STATES)[self._cache.find(path)]
 
 
 @dataclass
@@ -107,7 +105,7 @@ class Sequel:
 class PathMemory:
     """Serves the families that take no tree. Where a family's own cache fails its check, each step computes all."""
 
-    shares_prompts = False
+    shares_prompts, place_tokens = False, 0
 
     def __init__(self, backbone: Backbone, size_bytes: int) -> None:
         self._backbone, self.capacity = backbone, size_bytes // backbone.token_bytes
@@ -158,7 +156,7 @@ class PathMemory:
         return torch.stack([self._advance(sequel, (token,)) for sequel, token in zip(places, tokens, strict=True)])
 
     def retreat(self, place: Sequel, tokens: int) -> None:
-        raise NotImplementedError("A recurrent state cannot be taken back, so these families get no drafts.")
+        raise NotImplementedError("Not every family's cache can be taken back, so these families get no drafts.")
 
     def states(self, path: Path) -> Tensor:
         return self._backbone([path]).states

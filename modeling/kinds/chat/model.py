@@ -43,6 +43,7 @@ def new_engine(backbone: Backbone, head: OutputLayer, settings: ChatSettings, en
     if not backbone.shares_prefixes:
         return Engine(PathMemory(backbone, size), head, backend.sample, prefill_tokens)
     draft_tokens = backend.draft_tokens if settings.draft_tokens is None else settings.draft_tokens
+    draft_tokens = 0 if backbone.recurrent else draft_tokens  # a state cannot be taken back
     return Engine(TreeMemory(backbone, size, engine), head, backend.sample, prefill_tokens, draft_tokens)
 
 

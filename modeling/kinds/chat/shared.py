@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from conf.errors import InputError
 from conf.schema import EngineSettings, Settings
 from modeling.backends.base import Backend
-from modeling.families.table import caches_trees
+from modeling.families.table import takes_trees
 from modeling.folder.source import Source
 from modeling.kinds.chat.engine import Engine
 from modeling.kinds.chat.loading import stored_reward, without_cache_or_graphs
@@ -55,8 +55,7 @@ class SharedBase:
             hf_model, {id(kept): kept for kept in (*leaves, *hf_model.parameters(), *hf_model.buffers())}
         )
         if not batched:
-            trees = caches_trees(hf_model.config.get_text_config())
-            network = adapted(twin, source.adapter, self._backend, without_cache_or_graphs(self._engine), trees)
+            network = adapted(twin, source.adapter, self._backend, without_cache_or_graphs(self._engine), True)
             return ChatModel(network, head, source, settings.chat, self._engine, reward)
         if source.adapter:
             attach(twin, source.adapter)
@@ -70,7 +69,7 @@ class SharedBase:
     def _load(self, source: Source, settings: Settings) -> tuple[PreTrainedModel, OutputLayer, Batched | None]:
         hf_model, backend = load_weights(source), self._backend
         # An expert gets only some of a pass's rows, so it could not tell their adapters.
-        batches = caches_trees(hf_model.config.get_text_config()) and not experts.mixtures(hf_model)
+        batches = takes_trees(hf_model.config.get_text_config()) and not experts.mixtures(hf_model)
         place(decoder := decoder_of(hf_model), backend, self._engine, fuse=False)
         head = OutputLayer(hf_model, backend, self._engine)
         if not batches:

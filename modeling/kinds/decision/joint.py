@@ -1,37 +1,31 @@
 """The joint head: scores each option's own vector against the vector of the state and the question."""
 
 import functools
+import json
 import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path as FilePath
 
-import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import TokenizersBackend
 
+from modeling.kinds.decision.pictures import Shown
 from modeling.kinds.decision.request import Question, Request, as_text, check_length
-from modeling.network.backbone import Backbone
+from modeling.kinds.decision.spans import Branch, pool
+from modeling.network.backbone import Backbone, Hidden
 from modeling.tree.packing import Path
 
 FILE = "joint_head.safetensors"
 SHARPNESS = 20.0  # turns a cosine into a logit
-PROBES = 512
+HASHED_PROBES = 512  # in a head of format 1, whose yes/no questions find their vectors by a hash
 NOUL_WORDS = {"true": "yes", "false": "no"}
 SHORT_TEXT = 512  # characters; the tokens of shorter texts are remembered
-
-
-@dataclass(frozen=True)
-class Branch:
-    """Holds a path, and the span of it whose states are pooled."""
-
-    path: Path
-    start: int
-    stop: int
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,7 @@ class JointPrompt:
     state: Branch
     question: Branch  # under the state
     options: tuple[Branch, ...]  # under a second copy of the question, which does not see the state
-    probe: int  # which of the head's a yes/no question has; -1 for the other types
+    probe: str | None  # the name of a yes/no question's own vector
 
     @property
     def paths(self) -> list[Path]:
@@ -66,8 +60,10 @@ class JointEncoder:
         path = parent + (self._remembered if len(text) < SHORT_TEXT else self._tokenize)(text)
         return Branch(path, min(len(parent), len(path) - 1), len(path))
 
-    def __call__(self, request: Request) -> list[JointPrompt]:
+    def __call__(self, request: Request, shown: Shown) -> tuple[list[JointPrompt], Branch]:
+        """Returns a prompt for each question, and where the first has the state."""
         state = self._under(self._root, f" {as_text(request.state)}")
+        state = Branch(path := shown.expand(state.path), state.start, len(path))
         prompts = []
         for name, question in request.questions.items():
             asking = f"\n{as_text(question.instructions)}:"
@@ -76,9 +72,12 @@ class JointEncoder:
             alone = self._under(self._root, asking).path
             options = tuple(self._under(alone, f" {text}") for text in _option_texts(question))
             check_length(name, max(option.stop for option in options), self._max_positions)
-            probe = zlib.crc32(asking.casefold().encode()) % PROBES if question.type == "noul" else -1
-            prompts.append(JointPrompt(state, asked, options, probe))
-        return prompts
+            prompts.append(JointPrompt(state, asked, options, probe_name(question)))
+        return prompts, state
+
+
+def probe_name(question: Question) -> str | None:
+    return as_text(question.instructions).casefold() if question.type == "noul" else None
 
 
 def _option_texts(question: Question) -> list[str]:
@@ -97,20 +96,22 @@ class JointHead(nn.Module):
 
     temperature: Tensor
 
-    def __init__(self, hidden: int, option_cache: int = 0) -> None:
+    def __init__(self, hidden: int, probes: Sequence[str] | None, option_cache: int = 0) -> None:
+        """`probes` names the yes/no questions that get a vector each. None is for a head of format 1."""
         super().__init__()
         self.query = nn.Linear(2 * hidden, hidden)
         nn.init.zeros_(self.query.weight)
         nn.init.zeros_(self.query.bias)
         # "Yes" and "no" have much the same vectors under any question, so they alone tell questions apart only
         # slowly. Each yes/no question also reads the state with a vector of its own, which is zero until trained.
-        self.probes = nn.Parameter(torch.zeros(PROBES, hidden))
+        self.probes = nn.Parameter(torch.zeros(HASHED_PROBES if probes is None else max(1, len(probes)), hidden))
+        self._probes = None if probes is None else {name: index for index, name in enumerate(probes)}
         self.register_buffer("temperature", torch.ones(()))
         self._cache: OrderedDict[Branch, Tensor] = OrderedDict()
         self._cache_size = option_cache
 
-    def forward(self, backbone: Backbone, prompts: Sequence[JointPrompt]) -> Tensor:
-        """Returns the logits [prompts, most options], padded with -inf."""
+    def forward(self, backbone: Backbone, prompts: Sequence[JointPrompt]) -> tuple[Tensor, Hidden]:
+        """Returns the logits [prompts, most options], padded with -inf, and the states of the prompts' paths."""
         option_sets: dict[tuple[Branch, ...], list[int]] = {}  # -> the prompts that offer it
         for index, prompt in enumerate(prompts):
             option_sets.setdefault(prompt.options, []).append(index)
@@ -118,8 +119,10 @@ class JointHead(nn.Module):
         vectors = {option: self._cache[option] for option in wanted if option in self._cache}
         missing = [option for option in wanted if option not in vectors]
 
-        hidden = backbone([prompt.question.path for prompt in prompts] + [option.path for option in missing])
-        asked, offered = hidden.rows[: len(prompts)], hidden.rows[len(prompts) :]
+        # A recurrent model keeps its state where a path ends, for later questions about the same text.
+        texts = list(dict.fromkeys(prompt.state for prompt in prompts)) if backbone.recurrent and backbone.cache else []
+        hidden = backbone([branch.path for branch in (*(prompt.question for prompt in prompts), *missing, *texts)])
+        asked, offered = hidden.rows[: len(prompts)], hidden.rows[len(prompts) :][: len(missing)]
         spans = [
             *(row[p.state.start : p.state.stop] for p, row in zip(prompts, asked, strict=True)),
             *(row[p.question.start :] for p, row in zip(prompts, asked, strict=True)),
@@ -127,7 +130,7 @@ class JointHead(nn.Module):
         ]
         with backbone.backend.autocast(False):
             states = hidden.states.to(self.query.weight.dtype)
-            state, question, options = _pool(states, spans).split([len(prompts), len(prompts), len(missing)])
+            state, question, options = pool(states, spans).split([len(prompts), len(prompts), len(missing)])
             vectors |= zip(missing, options, strict=True)
             self._remember(vectors)
             queries = functional.normalize(state + question + self.query(torch.cat([state, question], -1)))
@@ -136,10 +139,15 @@ class JointHead(nn.Module):
                 keys = torch.stack([vectors[option] for option in option_set])
                 scores = queries[indices] @ functional.normalize(keys - keys.mean(0), eps=1e-4).T
                 logits[indices, : len(option_set)] = scores
-            probes = torch.tensor([prompt.probe for prompt in prompts], device=state.device)
+            probes = torch.tensor([self._probe(prompt.probe) for prompt in prompts], device=state.device)
             probe_scores = (functional.embedding(probes.clamp(min=0), self.probes) * state).sum(-1)
             logits[:, 0] += torch.where(probes >= 0, probe_scores, 0)  # the first option is "true"
-        return logits * float(SHARPNESS / self.temperature)
+        return logits * float(SHARPNESS / self.temperature), hidden
+
+    def _probe(self, name: str | None) -> int:
+        if name is not None and self._probes is None:
+            return zlib.crc32(f"\n{name}:".encode()) % HASHED_PROBES
+        return -1 if name is None or not self._probes else self._probes.get(name, -1)
 
     def _remember(self, vectors: dict[Branch, Tensor]) -> None:
         if not self._cache_size:
@@ -151,18 +159,18 @@ class JointHead(nn.Module):
         while len(self._cache) > self._cache_size:
             self._cache.popitem(last=False)
 
-    def rescale(self, temperature: float) -> None:
+    def rescale(self, temperature: float) -> float:
+        """Divides the logits from now on, and returns by what."""
         self.temperature *= temperature
+        return temperature
 
-    def load(self, folder: FilePath) -> None:
-        self.load_state_dict(load_file(folder / FILE))
+    @classmethod
+    def load(cls, folder: FilePath, hidden: int, option_cache: int) -> "JointHead":
+        with safe_open(folder / FILE, "pt") as file:
+            head = cls(hidden, json.loads((file.metadata() or {}).get("probes", "null")), option_cache)
+        head.load_state_dict(load_file(folder / FILE))
+        return head
 
     def save(self, folder: FilePath) -> None:
-        save_file(self.state_dict(), folder / FILE)
-
-
-def _pool(states: Tensor, spans: list[np.ndarray]) -> Tensor:
-    """Returns the mean of each span's states, each first brought to unit variance."""
-    tokens = torch.as_tensor(np.concatenate(spans), device=states.device)
-    starts = torch.as_tensor(np.cumsum([0] + [len(span) for span in spans[:-1]]), device=states.device)
-    return functional.embedding_bag(tokens, functional.layer_norm(states, states.shape[-1:]), starts)
+        metadata = None if self._probes is None else {"probes": json.dumps(list(self._probes))}
+        save_file(self.state_dict(), folder / FILE, metadata)

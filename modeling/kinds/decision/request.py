@@ -1,19 +1,21 @@
-"""A System One request, checked, and the answers that probabilities give. No tensors here."""
+"""A decision request in the shape of System One, checked, and the answers that probabilities give. No tensors here."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypedDict
+from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict
 
 from conf.body import Body
+from modeling.kinds.decision.assets import Asset, parse_assets
 from modeling.kinds.request import Piece, RequestError, TooLongError
 
-MAX_QUESTIONS = 128
+MAX_QUESTIONS = 400
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
 MAX_PATH_TOKENS = 8192  # a state and one question
-MAX_REQUEST_TOKENS = 32768  # with each shared prefix counted once
+MAX_REQUEST_TOKENS = 65536  # with each shared prefix counted once
 MAX_CHARACTERS = 16 * MAX_PATH_TOKENS  # of one text: refused before it is tokenised
+MAX_REQUEST_CHARACTERS = 16 * MAX_REQUEST_TOKENS
 
 
 class QuestionBody(TypedDict):
@@ -26,7 +28,8 @@ class DecisionBody(TypedDict):
     """Holds a request as JSON holds it. A state, an instruction or a description is a string, an object or an array."""
 
     state: object
-    questions: dict[str, QuestionBody]
+    questions: dict[str, QuestionBody]  # a request may leave them out, for those that the model was trained on
+    assets: NotRequired[dict[str, Asset]]  # pictures, by the name that stands for each in the texts
 
 
 class Answer(TypedDict, total=False):
@@ -39,12 +42,27 @@ class Answer(TypedDict, total=False):
     legend: Mapping[str, object]
     confidence: float  # 0 for an even guess, and 1 for certainty
     probabilities: dict[str, float]
+    x_yes: bool  # where a threshold was fitted for the question
+    x_needs_review: bool
+    x_warning: str
 
 
 @dataclass(frozen=True)
 class DecisionReply(Piece):
     answers: dict[str, Answer]
     usage: dict[str, int]
+    x_novelty: float | None = None  # above 1, the state is unlike those of training
+
+    def to_json(self) -> dict[str, object]:
+        return {name: value for name, value in super().to_json().items() if value is not None}
+
+
+def chosen(answer: Answer) -> tuple[str, float]:
+    """Returns the option that the answer picks, and its probability."""
+    if answer["type"] == "noul":
+        is_yes = answer.get("x_yes", answer["noul"] >= 0.5)
+        return ("true", answer["noul"]) if is_yes else ("false", 1 - answer["noul"])
+    return max(answer["probabilities"].items(), key=lambda item: item[1])
 
 
 @dataclass(frozen=True)
@@ -81,9 +99,13 @@ class Question:
 class Request:
     state: object
     questions: dict[str, Question]
+    assets: dict[str, Asset] = field(default_factory=dict)
 
     def to_json(self) -> DecisionBody:
-        return {"state": self.state, "questions": {name: q.to_json() for name, q in self.questions.items()}}
+        body: DecisionBody = {"state": self.state, "questions": {n: q.to_json() for n, q in self.questions.items()}}
+        if self.assets:
+            body["assets"] = self.assets
+        return body
 
 
 def as_text(content: object) -> str:
@@ -93,14 +115,19 @@ def as_text(content: object) -> str:
 
 
 def parse_request(body: Body) -> Request:
-    if body.get("assets"):
-        raise RequestError(("assets",), "cannot be read: this model takes text only")
-    return Request(_content(body.get("state"), ("state",), required=True), parse_questions(body.get("questions")))
+    """A body that leaves its questions out gives a request with none."""
+    state = _content(body.get("state"), ("state",), required=True)
+    questions = {} if body.get("questions") is None else parse_questions(body["questions"])
+    return Request(state, questions, parse_assets(body.get("assets")))
 
 
 def parse_questions(questions: object) -> dict[str, Question]:
     if not isinstance(questions, dict) or not 1 <= len(questions) <= MAX_QUESTIONS:
         raise RequestError(("questions",), f"must be an object with 1 to {MAX_QUESTIONS} questions")
+    if len(as_text(questions)) > MAX_REQUEST_CHARACTERS:
+        raise TooLongError(
+            ("questions",), f"are longer than {MAX_REQUEST_CHARACTERS:,} characters together: send fewer"
+        )
     return {name: _question(question, ("questions", name)) for name, question in questions.items()}
 
 

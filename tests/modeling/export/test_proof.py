@@ -60,7 +60,9 @@ def test_a_family_that_scales_or_caps_its_logits_gives_transformers_own(tmp_path
     expected = library_logits(base := tiny.save(tmp_path, family))
     assert tiny.relative_error(our_logits(base), expected) < 1e-4
     model = load_model(open_source(base), "decision", uncached("fp32"), CpuBackend())
-    torch.testing.assert_close(model.head(model.backbone, [ReadoutPrompt(PATH, "", (7, 9))])[0], expected[-1, [7, 9]])
+    torch.testing.assert_close(
+        model.head(model.backbone, [ReadoutPrompt(PATH, "", (7, 9))])[0][0], expected[-1, [7, 9]]
+    )
 
 
 @pytest.mark.parametrize("kind", ["chat", "decision"])

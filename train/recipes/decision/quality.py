@@ -1,6 +1,7 @@
 """How good, and how well calibrated, a decision model's probabilities are."""
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from modeling.kinds.base import Model
+from modeling.kinds.decision.model import DecisionModel
 from modeling.kinds.decision.request import parse_questions
 from train.data.decisions import DecisionRow
 from train.data.staging import Rows
@@ -18,6 +19,7 @@ BINS = 15
 BATCH_ROWS = 64
 TEMPERATURES = 0.25, 20.0  # a few rows, all right, would otherwise drive it to zero
 TINY = 1e-30
+FEW_ANSWERS = 10  # a question with fewer has no commonest label of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +28,20 @@ class Prediction:
     options: tuple[str, ...]
     target: np.ndarray
     probabilities: np.ndarray
+    threshold: float | None = None  # of a yes
+    is_novel: bool | None = None  # of its state, where the model can tell
+
+    @property
+    def _chosen(self) -> int:
+        return int(self.probabilities.argmax() if self.threshold is None else self.probabilities[0] < self.threshold)
 
     @property
     def answer(self) -> str:
-        return self.options[self.probabilities.argmax()]
+        return self.options[self._chosen]
+
+    @property
+    def probability(self) -> float:
+        return float(self.probabilities[self._chosen])
 
     @property
     def truth(self) -> str:
@@ -66,13 +78,18 @@ def targets(row: DecisionRow) -> Iterator[tuple[str, tuple[str, ...], np.ndarray
         yield name, _shared(tuple(question.criteria)), np.array(target, dtype=np.float32)
 
 
-def predict(model: Model, rows: Sequence[DecisionRow]) -> list[Prediction]:
-    outputs = model.outputs([model.encode(row["input"]) for row in rows])
-    expected = (target for row in rows for target in targets(row))
-    return [Prediction(*target, output.numpy()) for target, output in zip(expected, outputs, strict=True)]
+def predict(model: DecisionModel, rows: Sequence[DecisionRow]) -> list[Prediction]:
+    batch = [model.encode(row["input"]) for row in rows]
+    outputs, novelties = model.read(batch)
+    found, predictions = iter(outputs), []
+    for row, encoded, novelty in zip(rows, batch, novelties, strict=True):
+        for target, question in zip(targets(row), encoded.request.questions.values(), strict=True):
+            threshold, is_novel = model.encode.trained.threshold(question), None if novelty is None else novelty > 1
+            predictions.append(Prediction(*target, next(found).numpy(), threshold, is_novel))
+    return predictions
 
 
-def predict_all(model: Model, rows: Rows[DecisionRow]) -> list[Prediction]:
+def predict_all(model: DecisionModel, rows: Rows[DecisionRow]) -> list[Prediction]:
     return [prediction for batch in rows.batches(BATCH_ROWS) for prediction in predict(model, batch)]
 
 
@@ -80,6 +97,7 @@ def metrics(predictions: list[Prediction]) -> dict[str, float]:
     """Returns means over all answers. `micro_f1` counts the true side of yes/no questions, if there are any."""
     result = {
         "accuracy": float(np.mean([p.answer == p.truth for p in predictions])),
+        "baseline": baseline(predictions),
         "nll": float(np.mean([-p.target @ np.log(p.probabilities + TINY) for p in predictions])),
         "brier": float(np.mean([np.square(p.probabilities - p.target).sum() for p in predictions])),
         "ece": sum(b.answers * abs(b.accuracy - b.confidence) for b in reliability(predictions)) / len(predictions),
@@ -91,9 +109,29 @@ def metrics(predictions: list[Prediction]) -> dict[str, float]:
     return result
 
 
+def baseline(predictions: list[Prediction]) -> float:
+    """Returns the accuracy of guessing each question's commonest label, or its commonest place among the options."""
+    sizes, groups = Counter(p.question for p in predictions), defaultdict(list)
+    for p in predictions:
+        groups[p.question if sizes[p.question] >= FEW_ANSWERS else len(p.options)].append(p)
+    guesses = ((Counter(p.truth for p in own), Counter(p.target.argmax() for p in own)) for own in groups.values())
+    return sum(max(*labels.values(), *places.values()) for labels, places in guesses) / len(predictions)
+
+
+def doubts(figures: dict[str, float]) -> list[str]:
+    """Warns of an accuracy that luck could give to that guess."""
+    accuracy, guess = figures["accuracy"], figures["baseline"]
+    if accuracy > guess + 2 * math.sqrt(guess * (1 - guess) / figures["answers"]):
+        return []
+    return [
+        f"The model's accuracy of {accuracy:.3f} is not clearly better than the {guess:.3f} of always guessing the "
+        "commonest label: check the labels, or train on more rows or for more epochs."
+    ]
+
+
 def reliability(predictions: list[Prediction]) -> list[ReliabilityBin]:
     """Returns accuracy against the probability of the chosen answer, in equal bins."""
-    confidence = np.array([p.probabilities.max() for p in predictions])
+    confidence = np.array([p.probability for p in predictions])
     right = np.array([p.answer == p.truth for p in predictions])
     bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
     return [

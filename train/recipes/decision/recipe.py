@@ -1,7 +1,9 @@
 """LoRA and a head for decisions: smoothed cross-entropy plus a Brier term, then a temperature."""
 
 import copy
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -12,15 +14,23 @@ from conf.schema import Settings
 from modeling.backends.base import Backend
 from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
-from modeling.kinds.decision.model import DecisionModel, Encoder
+from modeling.kinds.decision.encoder import Encoder, NewHead
+from modeling.kinds.decision.model import DecisionModel
+from modeling.kinds.decision.novelty import Novelty
 from modeling.kinds.lookup import uncached
 from modeling.kinds.samples import shipped
 from train.data.decisions import DecisionReader, DecisionRow
+from train.data.labels import is_multi_label
+from train.data.order import batch_at
 from train.data.staging import Rows, by_input
 from train.recipes import tuning
-from train.recipes.base import DataSpec, Group, Recipe, Span
-from train.recipes.decision import quality
+from train.recipes.base import DataSpec, Findings, Group, Recipe, Span
+from train.recipes.decision import quality, report, thresholds
+from train.recipes.decision.survey import Survey, options_key, survey
 from train.recipes.schedule import Schedule
+
+KNOWN_ROWS, KNOWN_TOKENS = 4096, 1 << 16  # the most training texts, and tokens of them, by which novelty is judged
+LEAST_KNOWN_ROWS, LEAST_HELD_OUT = 32, 16
 
 
 def decision_loss(logits: Tensor, targets: Tensor, smoothing: float, brier_weight: float) -> Tensor:
@@ -49,15 +59,29 @@ class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
 
     def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
         super().__init__(settings, base, backend)
-        self._settings = settings.train
+        self._settings, self._all_settings, self._base = settings.train, settings, base
         self._tuned = tuning.TrainableModel(settings, base, backend, settings.train.schedule == "prefix")
-        self.model = DecisionModel(self._tuned.network, base, uncached(), settings.model.head)
+        self.model = DecisionModel(self._tuned.network, base, uncached(), NewHead.on(base, settings.model.head))
         self.schedule = self.model.backbone.schedule
+        self._rows: Mapping[str, Rows[DecisionRow]] = {}
+        self._survey: Survey | None = None  # a run of an earlier format has none
+
+    def study(self, rows: Mapping[str, Rows[DecisionRow]], format_version: int) -> None:
+        settings, self._rows = self._all_settings, rows
+        head = NewHead(settings.model.head)
+        if format_version >= 3:
+            self._survey = found = survey(rows["train"])
+            prompt = settings.decision.prompt
+            options_first = found.has_varied_options if prompt == "auto" else prompt == "options_first"
+            trained = replace(found.trained, text_column=settings.data.text_column)
+            head = NewHead(self.model.encode.head, trained, found.probes, options_first)
+        self.model = DecisionModel(self._tuned.network, self._base, uncached(), head)
 
     @staticmethod
     def data_spec(settings: Settings, base: Source) -> DataSpec[DecisionRow]:
         groups = ("head", "lora") if settings.model.head == "joint" else ("lora",)
-        measure, schedule = by_input(Encoder(base, settings.model.head)), tuning.check_base(settings, base)
+        head = replace(NewHead.on(base, settings.model.head), options_first=settings.decision.prompt == "options_first")
+        measure, schedule = by_input(Encoder(base, head)), tuning.check_base(settings, base)
         return DataSpec(
             DecisionReader(settings.data),
             measure,
@@ -79,12 +103,23 @@ class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
         self._tuned.train(mode)
         return self
 
+    def complete(self, batch: list[DecisionRow]) -> list[DecisionRow]:
+        """Shuffles the options that differ from row to row, for a head that could otherwise learn their places."""
+        if self._survey and self.model.encode.head == "readout":
+            for row in batch:
+                chance = random.Random(f"{self._settings.seed} {row['position']}")
+                for body in row["input"]["questions"].values():
+                    if body["type"] == "choice" and options_key(body) not in self._survey.usual_options:
+                        options = list(dict(body["criteria"]).items())  # type: ignore[arg-type]
+                        body["criteria"] = dict(chance.sample(options, len(options)))
+        return batch
+
     def count(self, rows: Sequence[DecisionRow]) -> int:
         return sum(len(row["targets"]) for row in rows)
 
     def forward(self, rows: Sequence[DecisionRow]) -> dict[str, Tensor]:
         computed = self.model.backbone.tokens_computed
-        logits = self.model([self.model.encode(row["input"]) for row in rows])
+        logits = self.model([self.model.encode(row["input"]) for row in rows]).logits
         targets = [torch.from_numpy(target) for row in rows for _, _, target in quality.targets(row)]
         padded = torch.nn.utils.rnn.pad_sequence(targets, batch_first=True).to(logits)
         self.tokens += self.model.backbone.tokens_computed - computed
@@ -102,17 +137,51 @@ class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
         return {"input": row["input"], "measure": "accuracy", "label": _labels(row)}
 
     def calibrate(self, predictions: list[quality.Prediction]) -> tuple[dict[str, float], list[quality.Prediction]]:
-        temperature = quality.fit_temperature(predictions)
-        self.model.head.rescale(temperature)
-        return {"temperature": temperature}, [prediction.at(temperature) for prediction in predictions]
+        temperature = self.model.head.rescale(quality.fit_temperature(predictions))
+        predictions = [prediction.at(temperature) for prediction in predictions]
+        if not self._survey:
+            return {"temperature": temperature}, predictions
+        trained, accuracy = self.model.encode.trained, self._all_settings.decision.min_accuracy
+        yes = thresholds.yes_thresholds(predictions) if trained.questions and is_multi_label(trained.parsed) else {}
+        predictions = [replace(p, threshold=yes.get(p.question)) for p in predictions]
+        cutoffs = thresholds.cutoffs(predictions)
+        self.model.encode.trained = replace(trained, thresholds=yes, cutoffs=cutoffs, min_accuracy=accuracy)
+        self.model.review_below(accuracy)
+        self.model.novelty = self._fit_novelty()
+        return {"temperature": temperature}, predictions
+
+    def _fit_novelty(self) -> Novelty | None:
+        train, held_out = self._rows["train"], self._rows["validation"]
+        if len(train) < LEAST_KNOWN_ROWS or len(held_out) < LEAST_HELD_OUT:
+            return None
+        seen = (self._settings.steps or 0) * self._settings.batch_size  # so that a short run stays short
+        count = min(len(train), KNOWN_ROWS, max(seen, LEAST_KNOWN_ROWS))
+        known = train.select(batch_at(0, count, len(train), self._settings.seed))
+        return Novelty.fit(self._states(known, LEAST_KNOWN_ROWS), self._states(held_out, LEAST_HELD_OUT))
+
+    def _states(self, rows: Rows[DecisionRow], least: int) -> Tensor:
+        """Returns the vectors of as many rows' states as KNOWN_TOKENS pays for, but of `least` rows at least."""
+        states, start = list[Tensor](), self.model.backbone.tokens_computed
+        for batch in rows.batches(self._settings.micro_batch_size or self._settings.batch_size):
+            states.append(self.model.states([self.model.encode(row["input"]) for row in batch]))
+            if self.model.backbone.tokens_computed - start > KNOWN_TOKENS and sum(map(len, states)) >= least:
+                break
+        return torch.cat(states)
+
+    def findings(self, predictions: list[quality.Prediction]) -> Findings:
+        return report.findings(self.model, predictions)
 
     @torch.no_grad()
     def head_drift(self, rows: Sequence[DecisionRow]) -> float:
-        prompts = [prompt for row in rows for prompt in self.model.encode(row["input"]).prompts]
+        batch = [self.model.encode(row["input"]) for row in rows]
+        prompts = [prompt for encoded in batch for prompt in encoded.prompts]
         heads = self.model.head, copy.deepcopy(self.model.head).bfloat16()
-        exact, rounded = (head(self.model.backbone, prompts).float().softmax(-1) for head in heads)
+        with self.model.seeing(batch):
+            exact, rounded = (head(self.model.backbone, prompts)[0].float().softmax(-1) for head in heads)
         return (exact - rounded).abs().max().item()
 
     def save(self, to: Path) -> None:
         self._tuned.save(to)
-        self.model.head.save(to)
+        self.model.save(to)
+        if self._survey:
+            self.model.encode.trained.write(to)

@@ -12,7 +12,7 @@ from conf.errors import InputError
 from conf.schema import RlSettings, Settings
 from modeling.backends.base import Backend
 from modeling.backends.sampling import Sampling
-from modeling.families.table import caches_trees
+from modeling.families.table import recurrent_layers
 from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
 from modeling.kinds.chat.measures import MATCHES, last_number
@@ -58,9 +58,14 @@ def _greedy(model: ChatModel, reward: rewards.Rewards, rows: Sequence[RlRow], se
     return {"reward": total, "reply_tokens": sum(reply.length for reply in replies), "count": len(rows)}
 
 
+def _takes_waves(base: Source) -> bool:
+    """Returns whether replies can go on from their prompt's keys and values alone, which is all that a wave has."""
+    return not recurrent_layers(load_config(base).get_text_config())
+
+
 class RlRecipe(ChatRecipe[RlRow]):
     def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
-        super().__init__(settings, base, backend, caches_trees(load_config(base).get_text_config()))
+        super().__init__(settings, base, backend, _takes_waves(base))
         self._initial = tuning.InitialPolicy(self.tuned) if settings.rl.beta else None
         self._reward = rewards.open_rewards(settings, backend)
 
@@ -86,7 +91,7 @@ class RlRecipe(ChatRecipe[RlRow]):
         reward = settings.rl.reward
         tasks = partial(read_tasks, needs_answer=reward in MATCHES, reads_all=bool(rewards.FUNCTION.fullmatch(reward)))
         read = checked(cast(Reader[RlRow], tasks), renderer, lambda row: [_messages(row)])
-        schedule = schedule if caches_trees(load_config(base).get_text_config()) else "plain"
+        schedule = schedule if _takes_waves(base) else "plain"
         return DataSpec(read, measure, schedule, group_names(settings), lambda: shipped("tasks"), show=show)
 
     @staticmethod
