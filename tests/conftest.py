@@ -9,6 +9,7 @@ for name in [name for name in os.environ if name.startswith(("SEATRIAL_", "RAY_"
 import hypothesis
 import pytest
 
+from apps import cli
 from conf.load import load
 from modeling.backends.cpu.backend import CpuBackend
 from tests.support import (
@@ -101,3 +102,10 @@ def s3():
 def gateway(trained):
     with Gateway(trained / "model").serving() as running:
         yield running
+
+
+@pytest.fixture
+def command(monkeypatch):
+    monkeypatch.setattr("apps.cluster.connection.prepare", lambda: None)  # it would change this process's environment
+    monkeypatch.setattr("apps.cluster.connection._start", lambda *_, **__: pytest.fail("a cluster was started"))
+    return lambda *arguments: cli._execute(list(map(str, arguments)))

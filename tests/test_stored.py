@@ -13,6 +13,8 @@ from conf.errors import InputError
 from conf.load import load
 from modeling.backends.cpu.backend import CpuBackend
 from modeling.export.reload import check_reload
+from modeling.folder.source import open_source
+from modeling.kinds.lookup import load_model, uncached
 from registry.preferences import Preferences
 from registry.store import Registry
 from registry.submission import Status
@@ -23,7 +25,7 @@ from train.run.folder import RunFolder
 from train.run.plan import Plan, prepare_run
 
 
-@pytest.fixture(autouse=True, params=["format-1", "format-2"])
+@pytest.fixture(autouse=True, params=["format-1", "format-2", "format-3"])
 def unpacked(request, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("stored") / f"{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -42,6 +44,13 @@ def test_a_registry_keeps_its_submissions_events_and_votes(tmp_path):
 @pytest.mark.parametrize("folder", ["joint/model", "sft/model", "fp4"])
 def test_a_model_folder_gives_the_outputs_that_it_recorded(folder):
     assert check_reload(Path(folder), "fp32") < 1e-4
+
+
+def test_a_stored_decision_model_knows_its_questions_and_answers_them_as_it_did():
+    [example, *_] = (source := open_source("joint")).manifest.examples
+    model = load_model(source, "decision", uncached("fp32"))
+    found = model.outputs([model.encode({"state": example["input"]["state"]})])
+    assert np.concatenate(found) == pytest.approx(np.concatenate(example["output"]), abs=1e-4)
 
 
 def test_a_finished_run_passes_its_audit_and_a_paused_one_goes_on():

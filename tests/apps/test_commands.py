@@ -12,15 +12,7 @@ import pytest
 import transformers
 from safetensors import SafetensorError
 
-from apps import cli
 from tests.support import tiny
-
-
-@pytest.fixture
-def command(monkeypatch):
-    monkeypatch.setattr("apps.cluster.connection.prepare", lambda: None)  # it would change this process's environment
-    monkeypatch.setattr("apps.cluster.connection._start", lambda *_, **__: pytest.fail("a cluster was started"))
-    return lambda *arguments: cli._execute(list(map(str, arguments)))
 
 
 def test_mistakes_end_with_one_line_and_status_2_before_any_training(command, base, tickets, tmp_path):

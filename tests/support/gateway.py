@@ -15,6 +15,7 @@ from modeling.backends.cpu.backend import CpuBackend
 from modeling.folder.source import open_source
 from modeling.kinds.chat.loading import load_chat
 from modeling.kinds.lookup import load_model, uncached
+from registry.artifacts import MANIFEST, file_hash
 from registry.stores import Stores
 from registry.submission import Status
 from serve.control.fleet import Fleet, Service
@@ -27,10 +28,10 @@ from tests.support import servers, tiny
 
 
 class Gateway:
-    def __init__(self, folder, *overrides):
+    def __init__(self, folder, *overrides, kind="chat"):
         self.fleet = Fleet(Stores.from_environment(), Service("", flatten(load(None, overrides))))
         self.registry, self.folder = self.fleet.registry, folder
-        self.kind = source.manifest.kind if (source := open_source(folder)).manifest else "chat"
+        self.kind = source.manifest.kind if (source := open_source(folder)).manifest else kind
         self.model, self._host = self._load(source), None
         self.dispatcher = Dispatcher(self.registry, self._call, self._probe, None)
         self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
@@ -43,7 +44,9 @@ class Gateway:
         id = self.registry.create(str(self.folder), name, precision, load(None, [f"kind={self.kind}", *overrides])).id
         with self.fleet.artifacts.creating(id) as out:
             shutil.copytree(self.folder, out)
-        self.registry.update(id, artifact_hash="stored", figures=figures)
+        self.registry.update(
+            id, artifact_hash=file_hash(out / MANIFEST) if (out / MANIFEST).exists() else "stored", figures=figures
+        )
         self.registry.move(id, status, f"The test made it {status}.")
         self.dispatcher.routes = Routes(self.registry.find([Status.DEPLOYED]), None)
         return id

@@ -5,6 +5,7 @@ import json
 import pydantic
 
 OURS = {"x_submission", "x_request_id", "x_candidates", "reasoning_content"}
+OURS |= {"x_novelty", "x_needs_review", "x_warning", "x_yes"}
 
 
 def checked(reply):

@@ -107,7 +107,10 @@ def _question(labeller: Labeller, record: Record, cells: Cells, number: int) -> 
     if isinstance(cells, Damaged):
         return f"{cells.problem}."
     try:
-        return labeller.request(record, number)
+        json.dumps(body := labeller.request(record, number), ensure_ascii=False).encode()
+        return body
+    except (UnicodeError, TypeError):
+        return "it holds a value that is no valid text."
     except InputError as error:
         return str(error).removeprefix(f"{record.file}, {record.place}: ")
 

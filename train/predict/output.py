@@ -30,10 +30,13 @@ SHEET_ROWS, SHEET_CHARACTERS = 1_048_575, 32_767
 PARQUET_ROWS = 4096
 
 
+_json = functools.partial(json.dumps, ensure_ascii=False, default=str)
+
+
 def _as_text(value: object) -> str:
     if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | dict | list) else str(value)
+        return (value or "").encode(errors="backslashreplace").decode()  # JSON may hold half of a character
+    return _as_text(_json(value)) if isinstance(value, bool | dict | list) else str(value)
 
 
 def _separated(separator: str, file: TextIO, header: Sequence[str], rows: Rows) -> None:
@@ -45,9 +48,7 @@ def _separated(separator: str, file: TextIO, header: Sequence[str], rows: Rows) 
 
 def _objects(header: Sequence[str], rows: Rows) -> Iterator[str]:
     names = _distinct(header)
-    return (
-        json.dumps({names[place]: x for place, x in row.items()}, ensure_ascii=False, default=str) for row in rows()
-    )
+    return (_json({names[place]: value for place, value in row.items()}) for row in rows())
 
 
 def _json_lines(file: TextIO, header: Sequence[str], rows: Rows) -> None:
@@ -117,7 +118,7 @@ def _widened(known: pa.DataType, values: list[object]) -> pa.DataType | None:
     try:
         schemas = [pa.schema([("", own)]) for own in (known, pa.array(values).type)]
         found = pa.unify_schemas(schemas, promote_options="permissive").types[0]
-    except (pa.ArrowException, OverflowError):
+    except (pa.ArrowException, OverflowError, UnicodeError):
         return None
     return None if "struct<>" in str(found) else found  # Parquet cannot hold an empty object
 

@@ -40,7 +40,7 @@ class Worker:
                     outcomes[index] = question
                 else:
                     encoded[index] = self._model.encode(question)
-            except (InputError, UnicodeError, TypeError) as error:  # a tokenizer raises the last for broken Unicode
+            except InputError as error:
                 outcomes[index] = str(error)
         for batch in self._batches(encoded):
             outcomes |= zip(batch, self._answer([encoded[index] for index in batch]), strict=True)

@@ -10,28 +10,13 @@ from conf.schema import EngineSettings
 from modeling.export.writer import Export
 from modeling.folder.source import open_source
 from modeling.kinds.decision.request import Question, parse_request
-from modeling.kinds.lookup import kind_of, load_model, uncached
+from modeling.kinds.lookup import kind_of
 from modeling.kinds.request import RequestError, TooLongError
 from modeling.kinds.samples import read_samples
 from tests.support import tiny
+from tests.support.decisions import ask, load, numbers
 
 REQUEST = tiny.REQUESTS[0]
-
-
-def load(folder, engine=None):
-    return load_model(open_source(folder), "decision", engine or uncached("fp32"))
-
-
-def ask(model, *bodies):
-    return [reply.answers for reply in model.run([model.encode(body) for body in bodies])]
-
-
-def numbers(answers):
-    return {
-        (name, option): value
-        for name, answer in answers.items()
-        for option, value in answer.get("probabilities", {"": answer.get("noul")}).items()
-    }
 
 
 def choice(*options):
@@ -57,7 +42,7 @@ def test_answers_follow_the_protocols_formulas():
     [
         ({"state": 3}, "state"),
         ({"questions": {}}, "questions"),
-        ({"assets": {"a": {}}}, "assets"),
+        ({"assets": {"a": {}}}, "assets.a"),
         ({"questions": {"q": {"type": "box"}}}, "questions.q.type"),
         ({"questions": {"q": {"type": "score", "criteria": {"0": "a"}}}}, "questions.q.criteria"),
         ({"questions": {"q": {"type": "score", "criteria": ["a"] * 11}}}, "questions.q.criteria"),
@@ -112,7 +97,7 @@ def test_input_that_is_too_long_is_refused_and_never_cut(joint):
     with pytest.raises(TooLongError, match="limit is 1,024"):
         joint.encode(REQUEST | {"state": "word " * 2000})
     with pytest.raises(TooLongError, match="together"):
-        joint.encode(choice(*(f"{index} {'z q ' * 100}" for index in range(200))))
+        joint.encode(choice(*(f"{index} {'z q ' * 100}" for index in range(250))))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma3_text", "gpt2"])

@@ -67,6 +67,15 @@ def test_samples_compute_their_prompt_once_and_each_token_once(tmp_path, family)
     assert model.backbone.tokens_computed <= len(done.request.prompt) + 8 * 11
 
 
+def test_a_recurrent_model_goes_on_from_an_earlier_reply_and_a_small_cache_changes_nothing(tmp_path):
+    model = load(tiny.save(tmp_path, "qwen3_5_text"), prefill_tokens=16)
+    [[first]] = paths(model, ask(TEXTS[0] * 3, ignore_eos=True))
+    later = {"prompt": [*first, 5, 6], "max_tokens": 4, "temperature": 0}
+    assert model.run([model.encode(later)])[0].usage.cached_tokens == len(first) - 1
+    bodies = [later, *(ask(text * 4, n=40, temperature=1, seed=0, max_tokens=3) for text in TEXTS)]
+    assert paths(load(tmp_path, cache_mb=1, prefill_tokens=16), *bodies) == paths(model, *bodies)
+
+
 def test_a_decode_step_packs_no_path_again_and_a_reply_outlasts_its_room(base, monkeypatch):
     monkeypatch.setattr("modeling.tree.branches.ROOM", 4)
     model, hf_model = (

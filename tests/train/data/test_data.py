@@ -243,3 +243,13 @@ def test_workers_get_equally_many_pieces_and_every_row_once(count, workers, most
     assert len({len(pieces) for pieces in shares}) == 1
     assert max(len(piece) for pieces in shares for piece in pieces) <= most
     assert [row for pieces in shares for piece in pieces for row in piece] == list(range(count))
+
+
+def test_columns_of_marks_are_labels_and_a_stray_cell_is_named(tmp_path):
+    table = "row,review,Spam,Late,note\n1,a,1,no,\n2,b,0,YES,\n3,c,,,\n4,d,1.0,TRUE,\n"
+    said_yes = [
+        [name for name, target in row["targets"].items() if "true" in target] for row in read(saved(tmp_path, table))
+    ]
+    assert said_yes == [["spam"], ["late"], [], ["spam", "late"]]
+    with pytest.raises(InputError, match="line 6: its cell in 'late' must be 0 or 1"):
+        read(saved(tmp_path, table + "5,e,0,maybe,\n"))
