@@ -16,7 +16,7 @@ from registry.lease import fenced
 from registry.submission import NEXT, Cause, Event, Status, Submission, SubmissionUpdate
 from registry.tables import entries, events, submissions, votes
 
-SUBMISSION_SECTIONS = "quant", "engine", "chat", "serve", "stress", "quality", "slo", "rollout"
+SUBMISSION_SECTIONS = "quant", "engine", "chat", "serve", "stress", "quality", "slo", "rollout", "decision"
 
 ANNOUNCED = "status", "flag"  # the types of event that the webhook hears
 

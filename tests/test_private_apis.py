@@ -35,7 +35,7 @@ from tests.support import tiny
         ("transformers.models.llama.modeling_llama:LlamaDecoderLayer", ["config", "layer_idx"]),
         ("transformers.cli.serving.utils:get_response_template", ["processor", "config"]),
         ("transformers.utils.chat_parsing:ResponseParser", ["response_template", "prefix", "tools"]),
-        ("transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule", ["initial_state", "chunk_size"]),
+        ("transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule", []),
         ("peft.tuners.lora:Linear", ["base_layer"]),
     ],
 )

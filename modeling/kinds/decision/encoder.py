@@ -41,6 +41,7 @@ class Encoded:
     asked: list[Reworded]  # its questions, as the model reads them
     prompts: list[Prompt]
     state: Branch  # in the first prompt
+    anchor: Branch | None  # a trained question under the state, whatever the request asks
     pictures: list[Picture]
     tokens: int  # what a batch pays for it
 
@@ -80,4 +81,10 @@ class Encoder:
             problem = f"need {total:,} tokens together, and the limit is {MAX_REQUEST_TOKENS:,}: send fewer"
             raise TooLongError(("questions",), problem)
         tokens = tree_size([path for p in prompts for path in p.paths])
-        return Encoded(request, list(asked.values()), list(prompts), state, shown.pictures, tokens)
+        return Encoded(request, list(asked.values()), list(prompts), state, self._anchor(state), shown.pictures, tokens)
+
+    def _anchor(self, state: Branch) -> Branch | None:
+        """What a tuned model makes of its richest question tells topics apart far better than the state's own mean."""
+        if not (isinstance(self._prompts, joint.JointEncoder) and self.trained.parsed):
+            return None
+        return self._prompts.anchor(state, max(self.trained.parsed.values(), key=lambda q: len(q.criteria)))

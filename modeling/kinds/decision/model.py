@@ -30,7 +30,7 @@ from modeling.tree.packing import tree_size
 
 class Scores(NamedTuple):
     logits: Tensor  # [the questions of all requests, most options], padded with -inf
-    states: Tensor  # [requests, hidden], a vector for each request's state
+    states: Tensor  # [requests, hidden], a vector for each request's state, by which its novelty is judged
 
 
 class DecisionModel(nn.Module):
@@ -75,15 +75,24 @@ class DecisionModel(nn.Module):
 
     def forward(self, batch: Sequence[Encoded], answers: bool = True) -> Scores:
         """Without `answers`, only the states are computed."""
+        anchors = [encoded.anchor for encoded in batch if encoded.anchor and (self.novelty or not answers)]
         with self.seeing(batch):
             if answers:
-                logits, hidden = self.head(self.backbone, [prompt for encoded in batch for prompt in encoded.prompts])
+                prompts = [prompt for encoded in batch for prompt in encoded.prompts]
+                logits, hidden = self.head(self.backbone, prompts, *anchors)
                 logits = _in_request_order(logits, [asked for encoded in batch for asked in encoded.asked])
             else:
-                logits, hidden = torch.empty(0), self.backbone([e.state.path[: e.state.stop] for e in batch])
+                branches = anchors or [encoded.state for encoded in batch]
+                logits, hidden = torch.empty(0), self.backbone([branch.path[: branch.stop] for branch in branches])
+        states = hidden.states.detach().float()
         firsts = np.cumsum([0] + [len(encoded.prompts) if answers else 1 for encoded in batch[:-1]])
-        spans = [hidden.rows[first][e.state.start : e.state.stop] for first, e in zip(firsts, batch, strict=True)]
-        return Scores(logits, pool(hidden.states.detach().float(), spans))
+        vectors = pool(
+            states, [hidden.rows[i][e.state.start : e.state.stop] for i, e in zip(firsts, batch, strict=True)]
+        )
+        if anchors:
+            rows = hidden.rows[-len(anchors) :]
+            vectors += pool(states, [row[anchor.start :] for row, anchor in zip(rows, anchors, strict=True)])
+        return Scores(logits, vectors)
 
     @torch.no_grad()
     def read(self, batch: Sequence[Encoded]) -> tuple[list[Tensor], list[float | None]]:

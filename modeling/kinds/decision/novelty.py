@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 FILE = "novelty.safetensors"
-DIMENSIONS = 256
-SHRINKAGE = 0.3  # of the covariance towards a sphere, since few rows estimate it
+DIMENSIONS = 128
 NEIGHBOURS = 3
 FAMILIAR_SHARE = 0.97  # of the held-out texts lie within the limit
 
@@ -24,14 +23,9 @@ class Novelty:
 
     @classmethod
     def fit(cls, trained: Tensor, held_out: Tensor) -> "Novelty":
-        """Takes vectors [texts, hidden]. A direction counts less the more that near neighbours differ along it."""
+        """Takes vectors [texts, hidden], and keeps their principal components."""
         centred = trained - (centre := trained.mean(0))
-        basis = torch.linalg.svd(centred, full_matrices=False).Vh[:DIMENSIONS].T
-        points = functional.normalize(centred @ basis)
-        nearest = (points @ points.T).fill_diagonal_(-2).topk(min(NEIGHBOURS, len(points) - 1)).indices
-        steps = (points[:, None] - points[nearest]).flatten(0, 1)
-        spreads, axes = torch.linalg.eigh(steps.T @ steps / len(steps))
-        projection = basis @ axes / (spreads + SHRINKAGE * spreads.mean() + 1e-12).sqrt()
+        projection = torch.linalg.svd(centred, full_matrices=False).Vh[:DIMENSIONS].T
         return cls(centre, projection, functional.normalize(centred @ projection), torch.ones(())).limited_by(held_out)
 
     def limited_by(self, held_out: Tensor) -> "Novelty":

@@ -94,6 +94,7 @@ def test_a_model_that_loses_its_room_while_it_is_converted_waits_for_a_redeploy(
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_work_shares_a_declared_gpu_while_it_fits_and_is_refused_by_name_when_it_does_not(tmp_path, base, tickets):
     training = f"model.base={base}", f"data.train={tickets}", "train.steps=2"
     with Seatrial(tmp_path, RAY_OVERRIDE_RESOURCES='{"GPU": 1}').up("watch.period_s=null") as seatrial:

@@ -35,7 +35,10 @@ def test_the_unmodified_sdk_gets_the_models_answers(gateway, repeats, encoding, 
     with typesafe_sdk.TypeSafeClient(api_key="any", base_url=gateway.url) as client:
         reply = client.system_one(**body)
         assert "tickets" in [model.name for model in client.models.list().models]
-    assert json.loads(reply.model_dump_json())["answers"] == expected.answers
+    assert json.loads(reply.model_dump_json())["answers"] == {
+        name: {key: value for key, value in answer.items() if not key.startswith("x_")}  # the SDK drops those
+        for name, answer in expected.answers.items()
+    }
     assert decompress.call_args.args[1] == encoding
 
 

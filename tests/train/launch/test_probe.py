@@ -20,7 +20,7 @@ def probe(base, tickets, monkeypatch):
         monkeypatch.setattr(f"train.launch.{module}.fit", fit)
     monkeypatch.setattr("train.launch.trainer._in_fresh_process", lambda work, gpus: work())
     monkeypatch.setattr("apps.cluster.connection.connected", contextlib.nullcontext)
-    monkeypatch.setattr(training, "_placer", lambda _: SimpleNamespace(device_bytes=lambda: None))
+    monkeypatch.setattr(training, "placer_for", lambda _: SimpleNamespace(device_bytes=lambda: None))
     settings = f"model.base={base}", f"data.train={tickets}", "train.batch_size=6", "model.lora_dropout=0.1"
     return lambda *overrides: training.probe(load("decision", [*settings, *overrides]))
 

@@ -53,6 +53,7 @@ def test_metrics_match_a_case_worked_by_hand():
     assert quality.metrics(rows) == pytest.approx(
         {
             "accuracy": 0.5,
+            "baseline": 0.5,
             "nll": -math.log(0.9 * 0.3 * 0.1 * 0.9) / 4,
             "brier": 2 * (0.01 + 0.49 + 0.81 + 0.01) / 4,
             "ece": (3 * (0.9 - 2 / 3) + 0.7) / 4,

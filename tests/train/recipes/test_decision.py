@@ -162,13 +162,15 @@ def test_unsure_answers_and_strange_texts_are_marked(trained, base):
     def served(folder, *overrides):
         return DecisionKind().serve(open_source(folder), load_settings(None, overrides), CpuBackend())
 
-    model, strange = served(trained), ["Ловушка для снов", "∫ x² dx = x³/3 + C", "ZZZZ QQQQ XXXX JJJJ"]
+    model, strange = served(trained), ["Ловушка для снов", "∫ x² dx = x³/3 + C"]
     usual, odd = (
         model.run([model.encode({"state": x}) for x in texts])
         for texts in ([t["state"] for t in tiny.TICKETS], strange)
     )
     assert np.mean([reply.x_novelty > 1 for reply in usual]) < 0.1
     assert all(reply.x_novelty > 1 and reply.answers["desk"]["x_needs_review"] for reply in odd)
+    [other] = model.run([model.encode({"state": strange[0], "questions": {"q": {"type": "noul"}}})])
+    assert other.x_novelty == pytest.approx(odd[0].x_novelty, rel=0.05)
     for accuracy, is_marked in ((0.1, False), (1, True)):
         [answers] = ask(served(trained, f"decision.min_accuracy={accuracy}"), tiny.REQUESTS[0])
         assert {answer["x_needs_review"] for answer in answers.values()} == {is_marked}

@@ -11,8 +11,8 @@ from train.recipes.decision import quality, thresholds
 
 def findings(model: DecisionModel, predictions: list[quality.Prediction]) -> Findings:
     warnings, figures = quality.doubts(quality.metrics(predictions)), {}
-    if model.novelty:
-        figures["unfamiliar"] = float(np.mean([bool(p.is_novel) for p in predictions]))
+    if judged := [p.is_novel for p in predictions if p.is_novel is not None]:  # the rows that set its limit are not
+        figures["unfamiliar"] = float(np.mean(judged))
     if (cutoff := model.cutoff) is not None:
         kept = [p.answer == p.truth for p in predictions if p.probability >= cutoff and not p.is_novel]
         figures["kept"] = len(kept) / len(predictions)
