@@ -53,6 +53,16 @@ def test_a_stored_decision_model_knows_its_questions_and_answers_them_as_it_did(
     assert np.concatenate(found) == pytest.approx(np.concatenate(example["output"]), abs=1e-4)
 
 
+@pytest.mark.parametrize("unpacked", ["format-3"], indirect=True)
+def test_a_stored_model_marks_what_it_marked():
+    request, expected = json.loads(Path("marking.json").read_text()).values()
+    [reply] = (model := load_model(open_source("marking"), "decision", uncached("fp32"))).run([model.encode(request)])
+    assert reply.x_novelty == pytest.approx(expected["x_novelty"], abs=1e-3)
+    assert [a["x_needs_review"] for a in reply.answers.values()] == [
+        a["x_needs_review"] for a in expected["answers"].values()
+    ]
+
+
 def test_a_finished_run_passes_its_audit_and_a_paused_one_goes_on():
     run = RunFolder("paused")
     Loop(run, Plan.from_json(run.read_plan()), Path("paused/data"), CpuBackend()).train({"worker": "x"})

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import sys
 import tarfile
@@ -11,6 +12,7 @@ from modeling.backends.cpu.backend import CpuBackend
 from modeling.export.writer import Export
 from modeling.folder.manifest import read_manifest
 from modeling.folder.source import open_source
+from modeling.kinds.lookup import load_model, uncached
 from modeling.kinds.samples import SAMPLES, read_samples
 from registry.preferences import Preferences
 from registry.store import Registry
@@ -18,6 +20,8 @@ from registry.submission import Cause, Status
 from tests.support import tiny
 from train.loop.step import Loop
 from train.run.plan import Plan, prepare_run
+
+REQUEST = {"state": "Where is my parcel?"}
 
 
 def train(out, recipe, *overrides, pause_at=None):
@@ -31,6 +35,13 @@ def write():
     language = "model.base=base", "model.lora_rank=2", "chat.cache_mb=8"
     train("paused", "decision", tickets, "model.head=readout", *language, pause_at=1)
     train("joint", "decision", tickets, *language)
+    more = tiny.write_rows(Path("more.jsonl"), tiny.TICKETS[:40])
+    held = tiny.write_rows(Path("held.jsonl"), tiny.TICKETS[40:56])
+    train(
+        "marking", "decision", f"data.train={more}", f"data.validation={held}", "decision.min_accuracy=0.5", *language
+    )
+    [reply] = (model := load_model(open_source("marking"), "decision", uncached("fp32"))).run([model.encode(REQUEST)])
+    Path("marking.json").write_text(json.dumps({"request": REQUEST, "reply": reply.to_json()}))
     train("sft", "sft", *language)
     source = open_source("sft")
     gate = QuantSettings(method="nearest", min_agreement=0, max_kl=10)
