@@ -41,7 +41,7 @@ class Encoded:
     asked: list[Reworded]  # its questions, as the model reads them
     prompts: list[Prompt]
     state: Branch  # in the first prompt
-    anchor: Branch | None  # a trained question under the state, whatever the request asks
+    anchor: joint.JointPrompt | None  # a trained question under the state, whatever the request asks
     pictures: list[Picture]
     tokens: int  # what a batch pays for it
 
@@ -83,7 +83,7 @@ class Encoder:
         tokens = tree_size([path for p in prompts for path in p.paths])
         return Encoded(request, list(asked.values()), list(prompts), state, self._anchor(state), shown.pictures, tokens)
 
-    def _anchor(self, state: Branch) -> Branch | None:
+    def _anchor(self, state: Branch) -> joint.JointPrompt | None:
         """What a tuned model makes of its richest question tells topics apart far better than the state's own mean."""
         if not (isinstance(self._prompts, joint.JointEncoder) and self.trained.parsed):
             return None

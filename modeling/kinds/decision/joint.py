@@ -5,7 +5,7 @@ import json
 import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path as FilePath
 
 import torch
@@ -66,23 +66,21 @@ class JointEncoder:
         state = Branch(path := shown.expand(state.path), state.start, len(path))
         prompts = []
         for name, question in request.questions.items():
-            asking = _asking(question)
-            asked = self._under(state.path, asking)
-            check_length(name, asked.stop, self._max_positions)
-            alone = self._under(self._root, asking).path
-            options = tuple(self._under(alone, f" {text}") for text in _option_texts(question))
-            check_length(name, max(option.stop for option in options), self._max_positions)
-            prompts.append(JointPrompt(state, asked, options, probe_name(question)))
+            prompts.append(prompt := self._prompt(state, question))
+            check_length(name, max(map(len, prompt.all_paths)), self._max_positions)
         return prompts, state
 
-    def anchor(self, state: Branch, question: Question) -> Branch:
-        """Returns the question under the state, or as much of it as the model has positions for."""
-        asked = self._under(state.path, _asking(question))
-        return Branch(path := asked.path[: self._max_positions], asked.start, len(path))
+    def _prompt(self, state: Branch, question: Question) -> JointPrompt:
+        asking = f"\n{as_text(question.instructions)}:"
+        alone = self._under(self._root, asking).path
+        options = tuple(self._under(alone, f" {text}") for text in _option_texts(question))
+        return JointPrompt(state, self._under(state.path, asking), options, probe_name(question))
 
-
-def _asking(question: Question) -> str:
-    return f"\n{as_text(question.instructions)}:"
+    def anchor(self, state: Branch, question: Question) -> JointPrompt:
+        """Returns the prompt of a question that nobody asked, and which is therefore cut where it does not fit."""
+        prompt = self._prompt(state, question)
+        path = prompt.question.path[: self._max_positions]
+        return replace(prompt, question=Branch(path, min(prompt.question.start, len(path) - 1), len(path)))
 
 
 def probe_name(question: Question) -> str | None:
@@ -119,8 +117,8 @@ class JointHead(nn.Module):
         self._cache: OrderedDict[Branch, Tensor] = OrderedDict()
         self._cache_size = option_cache
 
-    def forward(self, backbone: Backbone, prompts: Sequence[JointPrompt], *also: Branch) -> tuple[Tensor, Hidden]:
-        """Returns the logits [prompts, most options], padded with -inf, and the states of the prompts and of `also`."""
+    def forward(self, backbone: Backbone, prompts: Sequence[JointPrompt]) -> tuple[Tensor, Hidden]:
+        """Returns the logits [prompts, most options], padded with -inf, and the states of the prompts' paths."""
         option_sets: dict[tuple[Branch, ...], list[int]] = {}  # -> the prompts that offer it
         for index, prompt in enumerate(prompts):
             option_sets.setdefault(prompt.options, []).append(index)
@@ -130,10 +128,8 @@ class JointHead(nn.Module):
 
         # A recurrent model keeps its state where a path ends, for later questions about the same text.
         texts = list(dict.fromkeys(prompt.state for prompt in prompts)) if backbone.recurrent and backbone.cache else []
-        branches = list(dict.fromkeys([*(prompt.question for prompt in prompts), *missing, *also, *texts]))
-        hidden = backbone([branch.path for branch in branches])
-        rows = dict(zip(branches, hidden.rows, strict=True))
-        asked, offered = [rows[prompt.question] for prompt in prompts], [rows[option] for option in missing]
+        hidden = backbone([branch.path for branch in (*(prompt.question for prompt in prompts), *missing, *texts)])
+        asked, offered = hidden.rows[: len(prompts)], hidden.rows[len(prompts) :][: len(missing)]
         spans = [
             *(row[p.state.start : p.state.stop] for p, row in zip(prompts, asked, strict=True)),
             *(row[p.question.start :] for p, row in zip(prompts, asked, strict=True)),
@@ -153,7 +149,7 @@ class JointHead(nn.Module):
             probes = torch.tensor([self._probe(prompt.probe) for prompt in prompts], device=state.device)
             probe_scores = (functional.embedding(probes.clamp(min=0), self.probes) * state).sum(-1)
             logits[:, 0] += torch.where(probes >= 0, probe_scores, 0)  # the first option is "true"
-        return logits * float(SHARPNESS / self.temperature), Hidden(hidden.states, asked + [rows[x] for x in also])
+        return logits * float(SHARPNESS / self.temperature), hidden
 
     def _probe(self, name: str | None) -> int:
         if name is not None and self._probes is None:

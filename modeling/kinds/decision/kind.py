@@ -18,7 +18,7 @@ from modeling.kinds.base import Distance, Measure
 from modeling.kinds.decision import clef, trained
 from modeling.kinds.decision.encoder import Encoded
 from modeling.kinds.decision.model import DecisionModel
-from modeling.kinds.decision.novelty import Novelty
+from modeling.kinds.decision.novelty import Impressions, Novelty
 from modeling.kinds.decision.readout import ReadoutHead, ReadoutPrompt
 from modeling.kinds.decision.request import DecisionReply, chosen
 from modeling.kinds.language import LanguageKind, without_blocks, write_weights
@@ -101,8 +101,8 @@ class DecisionKind(LanguageKind[DecisionModel, Encoded]):
         """Rounding moves every text a little away from the training texts, so the limit of novelty moves too."""
         if novelty := Novelty.load(folder):
             model = load()
-            states = torch.cat([model.states(cast(list[Encoded], batch)) for batch in batches(model, held_out)])
-            novelty.limited_by(states).save(folder)
+            parts = (model.impressions(cast(list[Encoded], batch)) for batch in batches(model, held_out))
+            novelty.limited_by(Impressions.joined(parts)).save(folder)
 
     def calibration(
         self,

@@ -17,7 +17,7 @@ from modeling.folder.source import Source
 from modeling.kinds.decision import clef
 from modeling.kinds.decision.encoder import Encoded, Encoder, NewHead
 from modeling.kinds.decision.joint import JointHead
-from modeling.kinds.decision.novelty import Novelty
+from modeling.kinds.decision.novelty import Impressions, Novelty
 from modeling.kinds.decision.readout import ReadoutHead
 from modeling.kinds.decision.request import Answer, DecisionReply, Question, chosen
 from modeling.kinds.decision.spans import pool
@@ -30,7 +30,7 @@ from modeling.tree.packing import tree_size
 
 class Scores(NamedTuple):
     logits: Tensor  # [the questions of all requests, most options], padded with -inf
-    states: Tensor  # [requests, hidden], a vector for each request's state, by which its novelty is judged
+    impressions: Impressions  # of each request's state, by which its novelty is judged
 
 
 class DecisionModel(nn.Module):
@@ -74,40 +74,42 @@ class DecisionModel(nn.Module):
         return self.backbone.seeing(Scene(pictures, self.backbone.decoder, lambda: self._tower) if pictures else None)
 
     def forward(self, batch: Sequence[Encoded], answers: bool = True) -> Scores:
-        """Without `answers`, only the states are computed."""
+        """Without `answers`, only the impressions are computed."""
         anchors = [encoded.anchor for encoded in batch if encoded.anchor and (self.novelty or not answers)]
+        prompts = [prompt for encoded in batch for prompt in encoded.prompts if answers]
         with self.seeing(batch):
-            if answers:
-                prompts = [prompt for encoded in batch for prompt in encoded.prompts]
-                logits, hidden = self.head(self.backbone, prompts, *anchors)
-                logits = _in_request_order(logits, [asked for encoded in batch for asked in encoded.asked])
+            if prompts or anchors:
+                logits, hidden = self.head(self.backbone, [*prompts, *anchors])
             else:
-                branches = anchors or [encoded.state for encoded in batch]
-                logits, hidden = torch.empty(0), self.backbone([branch.path[: branch.stop] for branch in branches])
+                logits, hidden = torch.empty(0, 1), self.backbone([e.state.path[: e.state.stop] for e in batch])
+        logits, of_anchors = logits.split([len(logits) - len(anchors), len(anchors)])
         states = hidden.states.detach().float()
         firsts = np.cumsum([0] + [len(encoded.prompts) if answers else 1 for encoded in batch[:-1]])
         vectors = pool(
             states, [hidden.rows[i][e.state.start : e.state.stop] for i, e in zip(firsts, batch, strict=True)]
         )
+        doubts = torch.zeros(len(batch))
         if anchors:
-            rows = hidden.rows[-len(anchors) :]
-            vectors += pool(states, [row[anchor.start :] for row, anchor in zip(rows, anchors, strict=True)])
-        return Scores(logits, vectors)
+            rows = hidden.rows[len(prompts) :]
+            vectors += pool(states, [row[anchor.question.start :] for anchor, row in zip(anchors, rows, strict=False)])
+            doubts = 1 - of_anchors.detach().float().softmax(-1).amax(-1).cpu()
+        asked = [question for encoded in batch for question in encoded.asked if answers]
+        return Scores(_in_request_order(logits, asked), Impressions(vectors.cpu(), doubts))
 
     @torch.no_grad()
     def read(self, batch: Sequence[Encoded]) -> tuple[list[Tensor], list[float | None]]:
         """Returns the probabilities of the options of each question of each request, and each request's novelty."""
         counts = [len(q.criteria) for encoded in batch for q in encoded.request.questions.values()]
-        logits, states = self(batch)
+        logits, impressions = self(batch)
         rows = [row[:count] for row, count in zip(logits.cpu().double().softmax(-1), counts, strict=True)]
-        return rows, self.novelty(states.cpu()).tolist() if self.novelty else [None] * len(batch)
+        return rows, self.novelty(impressions).tolist() if self.novelty else [None] * len(batch)
 
     def outputs(self, batch: Sequence[Encoded]) -> list[Tensor]:
         return self.read(batch)[0]
 
     @torch.no_grad()
-    def states(self, batch: Sequence[Encoded]) -> Tensor:
-        return self(batch, answers=False).states.cpu()
+    def impressions(self, batch: Sequence[Encoded]) -> Impressions:
+        return self(batch, answers=False).impressions
 
     def run(self, batch: Sequence[Encoded]) -> list[DecisionReply]:
         counts = list(map(self._counts, batch))

@@ -16,7 +16,7 @@ from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
 from modeling.kinds.decision.encoder import Encoder, NewHead
 from modeling.kinds.decision.model import DecisionModel
-from modeling.kinds.decision.novelty import Novelty
+from modeling.kinds.decision.novelty import Impressions, Novelty
 from modeling.kinds.lookup import uncached
 from modeling.kinds.samples import shipped
 from train.data.decisions import DecisionReader, DecisionRow
@@ -157,16 +157,18 @@ class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
         seen = (self._settings.steps or 0) * self._settings.batch_size  # so that a short run stays short
         count = min(len(train), KNOWN_ROWS, max(seen, LEAST_KNOWN_ROWS))
         known = train.select(batch_at(0, count, len(train), self._settings.seed))
-        return Novelty.fit(self._states(known, LEAST_KNOWN_ROWS), self._states(held_out, LEAST_HELD_OUT))
+        vectors = self._impressions(known, LEAST_KNOWN_ROWS).vectors
+        return Novelty.fit(vectors, self._impressions(held_out, LEAST_HELD_OUT))
 
-    def _states(self, rows: Rows[DecisionRow], least: int) -> Tensor:
-        """Returns the vectors of as many rows' states as KNOWN_TOKENS pays for, but of `least` rows at least."""
-        states, start = list[Tensor](), self.model.backbone.tokens_computed
-        for batch in rows.batches(self._settings.micro_batch_size or self._settings.batch_size):
-            states.append(self.model.states([self.model.encode(row["input"]) for row in batch]))
-            if self.model.backbone.tokens_computed - start > KNOWN_TOKENS and sum(map(len, states)) >= least:
+    def _impressions(self, rows: Rows[DecisionRow], least: int) -> Impressions:
+        """Reads as many rows as KNOWN_TOKENS pays for, but `least` rows at least."""
+        parts, start = [], self.model.backbone.tokens_computed
+        size = 4 * (self._settings.micro_batch_size or self._settings.batch_size)  # as in an evaluation
+        for batch in rows.batches(size):
+            parts.append(self.model.impressions([self.model.encode(row["input"]) for row in batch]))
+            if self.model.backbone.tokens_computed - start > KNOWN_TOKENS and size * len(parts) >= least:
                 break
-        return torch.cat(states)
+        return Impressions.joined(parts)
 
     def findings(self, predictions: list[quality.Prediction]) -> Findings:
         return report.findings(self.model, predictions)
