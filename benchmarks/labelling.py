@@ -25,7 +25,7 @@ ROWS, CLIENTS = 20_000, 8
 def predict(home: str, texts: list[str]) -> tuple[float, int]:
     """Returns the seconds of the whole command, and its peak memory in MiB."""
     pandas.DataFrame({"text": texts}).to_csv(source := Path(home, f"{len(texts)}.csv"), index=False)
-    line = [servers.BIN / "seatrial", "predict", "bench", source, source.with_suffix(".out.csv")]
+    line: list[str | Path] = [servers.BIN / "seatrial", "predict", "bench", source, source.with_suffix(".out.csv")]
     started, peak = time.perf_counter(), 0
     with subprocess.Popen(line, env=servers.environment(home)) as process:
         while process.poll() is None:
