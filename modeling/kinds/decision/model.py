@@ -82,7 +82,6 @@ class DecisionModel(nn.Module):
                 logits, hidden = self.head(self.backbone, [*prompts, *anchors])
             else:
                 logits, hidden = torch.empty(0, 1), self.backbone([e.state.path[: e.state.stop] for e in batch])
-        logits, of_anchors = logits.split([len(logits) - len(anchors), len(anchors)])
         states = hidden.states.detach().float()
         firsts = np.cumsum([0] + [len(encoded.prompts) if answers else 1 for encoded in batch[:-1]])
         vectors = pool(
@@ -90,6 +89,7 @@ class DecisionModel(nn.Module):
         )
         doubts = torch.zeros(len(batch))
         if anchors:
+            logits, of_anchors = logits.split([len(logits) - len(anchors), len(anchors)])
             rows = hidden.rows[len(prompts) :]
             vectors += pool(states, [row[anchor.question.start :] for anchor, row in zip(anchors, rows, strict=False)])
             doubts = 1 - of_anchors.detach().float().softmax(-1).amax(-1).cpu()

@@ -175,8 +175,8 @@ def test_an_altered_folder_or_a_newer_format_is_refused_by_name(fp4_base, tmp_pa
     with pytest.raises(InputError, match="model.safetensors is missing or was altered"):
         open_source(folder)
     manifest = json.loads((folder / "seatrial.json").read_text())
-    (folder / "seatrial.json").write_text(json.dumps(manifest | {"format_version": 2}))
-    with pytest.raises(InputError, match="format_version 2"):
+    (folder / "seatrial.json").write_text(json.dumps(manifest | {"format_version": 99}))
+    with pytest.raises(InputError, match="format_version 99"):
         open_source(folder)
     (folder / "seatrial.json").unlink()
     with pytest.raises(InputError, match="weights in .* do not load"):
