@@ -9,12 +9,12 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path as FilePath
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import transformers
 from accelerate import init_empty_weights
-from PIL.Image import Image
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -22,6 +22,9 @@ from conf.errors import InputError
 from modeling.folder.source import Source
 from modeling.tree.batch import Batch
 from modeling.tree.packing import Path, Tree
+
+if TYPE_CHECKING:  # a bare GPU box may lack it
+    from PIL.Image import Image
 
 MAX_PICTURE_TOKENS = 1024  # a larger picture is scaled down to so many
 DECODER, TOWER = "model.language_model.", "model.visual."  # in the whole model; by itself the decoder is "model."
@@ -53,7 +56,7 @@ class PictureEncoder:
         except (OSError, ValueError):
             raise InputError(f"{self._source.base} has no preprocessor_config.json, so it reads no pictures.") from None
 
-    def __call__(self, image: Image) -> Picture:
+    def __call__(self, image: "Image") -> Picture:
         processor = self._processor
         most = min(processor.size.longest_edge, MAX_PICTURE_TOKENS * (processor.patch_size * processor.merge_size) ** 2)
         size = {"shortest_edge": min(processor.size.shortest_edge, most), "longest_edge": most}
