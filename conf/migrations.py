@@ -7,7 +7,7 @@ RENAMED: dict[str, str] = {}  # old key -> the key that replaced it, oldest firs
 # What a submission that was stored before a key existed gets for it, where the default would change its replies.
 BEFORE_THE_KEY: dict[str, object] = {"chat.repetition_penalty": 1.0}
 # With these values, settings that were added later leave the name of a run's folder as it was.
-UNHASHED: dict[str, object] = {"decision.prompt": "auto"}
+UNHASHED: dict[str, object] = {"decision.prompt": "auto", "train.average": None, "train.patience": None}
 
 
 def current_key(key: str) -> str:

@@ -53,6 +53,19 @@ def whole(tensor: Tensor) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 
+def local(tensor: Tensor) -> Tensor:
+    """Returns this worker's part of a tensor. Writing to it changes the tensor."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+@torch.no_grad()
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Gives each tensor the other's values, in place."""
+    held = local(first).clone()
+    local(first).copy_(local(second))
+    local(second).copy_(held)
+
+
 def shard_like(value: Tensor, like: Tensor) -> Tensor:
     value = value.to(like.device)
     return distribute_tensor(value, like.device_mesh, like.placements) if isinstance(like, DTensor) else value
@@ -60,8 +73,7 @@ def shard_like(value: Tensor, like: Tensor) -> Tensor:
 
 def digest(tensors: Iterable[Tensor]) -> str:
     """Returns one hash of what all workers hold of `tensors`."""
-    local = hashlib.sha256()
+    mine = hashlib.sha256()
     for tensor in tensors:
-        part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        local.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return hashlib.sha256("".join(gather(local.hexdigest())).encode()).hexdigest()
+        mine.update(local(tensor).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hashlib.sha256("".join(gather(mine.hexdigest())).encode()).hexdigest()

@@ -51,6 +51,7 @@ def finish(run: RunFolder, settings: Settings) -> Result:
         "metrics": metrics.to_json(),
         "reload_difference": result.reload_difference,
         "warnings": result.warnings,
+        **(result.length or {}),
         **result.curves,
     }
     shown = metrics_table(
@@ -60,6 +61,8 @@ def finish(run: RunFolder, settings: Settings) -> Result:
     for name, points in result.curves.items():
         curve = curve_table(points)
         display += [table(curve.header, curve.rows), f"That curve is plotted in {run / f'{name}.png'}."]
+    if result.length and result.length["kept_step"] < result.length["steps"]:
+        display.append("The model has the weights of step {kept_step} of {steps}, its best.".format(**result.length))
     for warning in result.warnings:
         log.warning(f"Warning: {warning}")
     return Result(data, [*display, f"The model is in {model}."])

@@ -46,6 +46,7 @@ class Source:
     base_revision: str
     manifest: Manifest | None
     forced_plain: bool = False
+    as_decoder: bool = False  # an encoder is read as a causal model, as runs before format 3 read it
 
     @property
     def adapter(self) -> Path | None:

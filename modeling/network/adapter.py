@@ -79,6 +79,10 @@ def _task_of(model: PreTrainedModel) -> str | None:
     return "CAUSAL_LM" if isinstance(model, GenerationMixin) else None
 
 
+def task_in(folder: Path) -> str | None:
+    return json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("task_type")
+
+
 def read_config(folder: Path) -> peft.PeftConfig:
     """Refuses, by name, an adapter that could not give here what it gave in training."""
     if not (folder / ADAPTER_WEIGHTS).exists():

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from conf.schema import EngineSettings
 from modeling.backends.base import Backend
+from modeling.families.encoders import is_encoder
 from modeling.families.table import takes_trees
 from modeling.network.inference import Inference
 from modeling.network.vision import Scene
@@ -20,11 +21,12 @@ from modeling.tree.attention import IMPLEMENTATION, Attention, Store, TiledAtten
 from modeling.tree.batch import Batch
 from modeling.tree.cache import PrefixCache
 from modeling.tree.decoder import Decoder, last_states, probe_paths
-from modeling.tree.packing import Path, Tree, pack
+from modeling.tree.packing import Path, Tree, length_groups, pack
 from modeling.tree.recurrent import Recurrence, take_trees
 from modeling.tree.snapshots import RecurrentCache
 
 LEAST_CACHE_MB = 256  # of `engine.prefix_cache_mb`, where it is unset
+PASS_TOKENS = 48  # one more pass through an encoder takes about as long as so many more tokens in a pass
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Backbone(nn.Module):
         """Paths that share no prefix run as one padded batch, or without `pads` one at a time."""
         super().__init__()
         self._pads = pads
+        self.sorts = pads and is_encoder(decoder.config)  # paths of like length then share a pass
         self.decoder, self.backend, self.device = decoder, backend, backend.device
         self._decoder = Decoder(decoder, backend.device)
         self.shares_prefixes = share_prefixes and takes_trees(decoder.config)
@@ -125,6 +128,8 @@ class Backbone(nn.Module):
 
         `unshared` computes a shared prefix once for each path. `loops` asks for the states after each loop.
         """
+        if self.sorts:
+            return self._by_length(paths)
         if not self.shares_prefixes:
             return self._padded(paths, loops) if self._pads and not self._scene else self._one_by_one(paths, loops)
         tree = pack(paths, unshared)
@@ -149,6 +154,15 @@ class Backbone(nn.Module):
     def _probe(self) -> Tensor:
         batch = self._whole(pack(probe_paths(self.decoder.config.vocab_size)))
         return self._decoder.states(batch, TreePass(TiledAttention(batch, self.device)))
+
+    def _by_length(self, paths: Sequence[Path]) -> Hidden:
+        """Computes each different path once, with little padding."""
+        distinct, parts, rows = sorted(set(paths), key=lambda path: (len(path), path)), [], {}
+        for start, stop in length_groups([len(path) for path in distinct], PASS_TOKENS):
+            part, offset = self._padded(distinct[start:stop], loops=False), sum(map(len, parts))
+            rows |= {path: offset + row for path, row in zip(distinct[start:stop], part.rows, strict=True)}
+            parts.append(part.states)
+        return Hidden(torch.cat(parts), [rows[path] for path in paths])
 
     def _one_by_one(self, paths: Sequence[Path], loops: bool) -> Hidden:
         ends = np.cumsum([len(path) for path in paths])

@@ -17,6 +17,7 @@ from modeling.backends import machine
 from modeling.backends.base import Backend
 from modeling.backends.cpu.backend import CpuBackend
 from modeling.families import looped
+from modeling.families.encoders import is_encoder, read_as_decoder
 from modeling.families.table import takes_trees
 from modeling.folder.source import Source
 from modeling.network import adapter, experts, fp4
@@ -29,6 +30,8 @@ from quant.swap import to_kernels
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()  # it would warn of a new head, and we check for missing tensors ourselves
 looped.register()
+
+POOLER = "pooler.dense.weight", "pooler.dense.bias"
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,13 @@ def load_config(source: Source, classifier: bool = False) -> PreTrainedConfig:
     config = _any_config(source)
     if classifier and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise InputError(f"{source.base} is a {config.model_type} model, which has no form as a sequence classifier.")
-    if not classifier and config.model_type != "jev" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"{source.base} is a {config.model_type} model: name a causal language model.")
+    if source.as_decoder or (source.adapter and adapter.task_in(source.adapter) == "CAUSAL_LM"):
+        read_as_decoder(config)
+    is_known = (
+        config.model_type == "jev" or is_encoder(config) or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    if not (classifier or is_known):
+        raise InputError(f"{source.base} is a {config.model_type} model: name a causal language model or an encoder.")
     drop_named_kernels(config)
     return config
 
@@ -76,7 +84,11 @@ def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
     with init_empty_weights(include_buffers=False):
         if config.model_type == "jev":
             return transformers.JevForDecision(config)
-        return transformers.AutoModelForCausalLM.from_config(config)
+        return auto_class(config).from_config(config)
+
+
+def auto_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    return transformers.AutoModel if is_encoder(config) else transformers.AutoModelForCausalLM
 
 
 def is_classifier(config: PreTrainedConfig) -> bool:
@@ -91,7 +103,8 @@ def load_weights(source: Source, classifier: bool = False, expand: bool = False)
     """
     config = load_config(source, classifier)
     CpuBackend().check_room(source.weights)
-    loader, optional = transformers.AutoModelForCausalLM, {"proj.bias"}  # a decision head without one gets zeros
+    # A decision head without a bias gets zeros, and nothing reads an encoder's pooler.
+    loader, optional = auto_class(config), {"proj.bias", *(() if classifier else POOLER)}
     if classifier:
         loader = transformers.AutoModelForSequenceClassification
         if not is_classifier(config):
@@ -107,6 +120,9 @@ def load_weights(source: Source, classifier: bool = False, expand: bool = False)
         )
         if missing := sorted(set(info["missing_keys"]) - optional):
             raise InputError(f"{source.base} lacks {len(missing)} tensors, such as {missing[0]}.")
+        with torch.no_grad():
+            for name in set(info["missing_keys"]) & set(POOLER):
+                model.get_parameter(name).zero_()  # or each load would draw other weights
         return model
 
     try:

@@ -16,10 +16,11 @@ from transformers.pytorch_utils import Conv1D
 from conf.errors import InputError, shortage
 from modeling.backends import machine
 from modeling.backends.shortcuts import typical_error
+from modeling.families.encoders import is_encoder
 from modeling.folder.source import Source
 from modeling.network import adapter, experts, vocabulary
 from modeling.network.backbone import Backbone
-from modeling.network.loading import empty_model, load_config, load_tokenizer, load_weights
+from modeling.network.loading import auto_class, empty_model, load_config, load_tokenizer, load_weights
 from modeling.tree.packing import Path
 from quant import checkpoint
 from quant.layers import blocks, decoder_of
@@ -74,16 +75,17 @@ def _load(source: Source, classifier: bool) -> PreTrainedModel:
     model = None
     if checkpoint.is_fp4(source.weights) and not classifier and _library_expands(source):
         expanding = transformers.CompressedTensorsConfig(dequantize=True)
-        options = {"config": load_config(source), "quantization_config": expanding, "trust_remote_code": False}
+        config = load_config(source)
+        options = {"config": config, "quantization_config": expanding, "trust_remote_code": False}
         with contextlib.suppress(RuntimeError, ValueError):  # it cannot expand the families whose tensors it also joins
-            model = transformers.AutoModelForCausalLM.from_pretrained(source.weights, **options).eval()
+            model = auto_class(config).from_pretrained(source.weights, **options).eval()
     model = model or load_weights(source, classifier, expand=True)
     if source.adapter:
-        config = adapter.read_config(source.adapter)
-        config.task_type = None if classifier and config.task_type != "SEQ_CLS" else config.task_type
+        tuned = adapter.read_config(source.adapter)
+        tuned.task_type = None if classifier and tuned.task_type != "SEQ_CLS" else tuned.task_type
         vocabulary.fit(model, source.adapter)
         try:
-            peft.PeftModel.from_pretrained(model, source.adapter, config=config, torch_device="cpu")
+            peft.PeftModel.from_pretrained(model, source.adapter, config=tuned, torch_device="cpu")
         except (KeyError, TypeError, ValueError, RuntimeError):
             del model
             adapter.attach(load_weights(source, classifier, expand=True), source.adapter)  # it names the cause
@@ -106,7 +108,7 @@ def _ask(model: PreTrainedModel, source: Source) -> Reference:
         paths += [paths[0][start : start + 2 * SHARED + 2] for start in range(1, MORE_PATHS + 1)]
 
     def run(path: Path) -> Tensor:
-        if model.config.model_type == "jev":
+        if model.config.model_type == "jev" or (decoder is model and is_encoder(model.config)):
             decoder(input_ids=torch.tensor([path]))
         else:
             logits.append(model(input_ids=torch.tensor([path])).logits[0].float())

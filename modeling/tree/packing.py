@@ -68,3 +68,14 @@ def tree_size(paths: Sequence[Path]) -> int:
     ordered = sorted(paths)
     shared = (len(os.path.commonprefix(pair)) for pair in itertools.pairwise(ordered))  # noqa: RUF071
     return sum(map(len, ordered)) - sum(shared)
+
+
+def length_groups(lengths: Sequence[int], pass_tokens: int) -> list[tuple[int, int]]:
+    """Cuts rising `lengths` into spans. A span ends where padding it to the next length would cost more than a pass."""
+    cuts, padding = [0], 0
+    for index in range(1, len(lengths)):
+        padding += (index - cuts[-1]) * (lengths[index] - lengths[index - 1])
+        if padding > pass_tokens:
+            cuts.append(index)
+            padding = 0
+    return list(zip(cuts, [*cuts[1:], len(lengths)], strict=True))

@@ -28,8 +28,11 @@ class ImageEvaluator(Evaluator):
             "plot": str(plots.time_against_error(report.methods, folder / "methods.png")),
             "grid": str(plots.grid(pictures, folder / "samples.png")),
         }
-        rows = [[row.method, row.steps, row.ms, f"{row.mse:.5f}"] for row in report.methods]
-        display = [Table(["", "steps", "ms a picture", "squared error"], rows)]
+        rows = [
+            [row.method, row.steps, " ".join(map(str, row.full_steps)) or "all", row.ms, f"{row.mse:.6f}"]
+            for row in report.methods
+        ]
+        display = [Table(["", "steps", "full steps", "ms a picture", "squared error"], rows)]
         if report.metrics:
             display.append(metrics_table({"predictor": report.metrics}))
         return Evaluation(asdict(report) | files, display)

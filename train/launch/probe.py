@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
-from safetensors.torch import load_file
 
 from conf.errors import CheckError, InputError
 from conf.home import home
@@ -21,6 +20,7 @@ from modeling.backends.placement import Placer
 from train.data.staging import Row, Rows
 from train.launch.sizing import sized_for
 from train.launch.trainer import fit, train
+from train.loop.checkpoint import last_tensors
 from train.run import folder as files
 from train.run.folder import RunFolder
 from train.run.plan import Plan, make_plan, open_run
@@ -135,7 +135,7 @@ def _probe(full: Plan, staged: Path, location: str, report: ProbeReport, placer:
 
 
 def _short_plan(full: Plan, longest: Rows[Row], folder: Path) -> Plan:
-    train = replace(full.settings.train, steps=STEPS, warmup=0, delay=0, head_warmup=None, head_delay=0)
+    train = replace(full.settings.train, steps=STEPS, warmup=0, delay=0, head_warmup=None, head_delay=0, patience=0)
     settings = replace(full.settings, train=train)
     folder.mkdir()
     parts = {"train": longest, "validation": longest.select(range(min(4, len(longest))))}
@@ -146,8 +146,5 @@ def _short_plan(full: Plan, longest: Rows[Row], folder: Path) -> Plan:
 
 def _largest_difference(*runs: RunFolder) -> float:
     """Returns the largest difference between two runs' last checkpoints, in parameters and optimizer alike."""
-    tensors = []
-    for run in runs:
-        with run.local(f"{files.CHECKPOINTS}/step-{STEPS:09}.safetensors") as path:
-            tensors.append(load_file(path))
-    return max((tensor - tensors[1][name]).abs().max().item() for name, tensor in tensors[0].items())
+    first, second = map(last_tensors, runs)
+    return max((tensor - second[name]).abs().max().item() for name, tensor in first.items() if tensor.numel())

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from torch import nn
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from conf.errors import InputError
@@ -15,8 +13,9 @@ from conf.schema import TrainSettings
 from modeling.backends.base import Backend
 from train.data.order import share_out
 from train.data.staging import Row, Rows
-from train.distributed import pooled, rank, whole, workers
+from train.distributed import rank, workers
 from train.recipes.base import Recipe
+from train.sharding import Shards
 
 EVALUATION_ROWS = 4  # times the rows of a training pass: without gradients they take far less memory
 
@@ -38,15 +37,13 @@ class Parallel:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         self._module: nn.Module = recipe
         if settings.strategy == "fsdp":
-            mesh = init_device_mesh(backend.device.type, (workers(),))
-            for module in (*layers, recipe.model):
-                fully_shard(module, mesh=mesh, reshard_after_forward=True)
-            register_fsdp_forward_method(recipe.model, "outputs")
+            recipe.shards = Shards(recipe, layers, recipe.frozen_layers(), backend.device)
         elif workers() > 1:
             # Otherwise DDP reorders its buckets after its first step, and a resumed run adds in another order.
             self._module = nn.parallel.DistributedDataParallel(
                 recipe, broadcast_buffers=False, init_sync=False, find_unused_parameters=True
             )
+        recipe.begin()
 
     def _counted(self, forward: Callable[..., object]) -> Callable[..., object]:
         def counted(*args: object, **kwargs: object) -> object:
@@ -82,11 +79,4 @@ class Parallel:
                     found += predictions
             return found
 
-        return pooled(mine)
-
-    def unshard_trainable(self) -> None:
-        """Makes the trained parameters whole, for saving. A sharded model cannot compute after this."""
-        for module in self.recipe.modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                if parameter.requires_grad and isinstance(parameter, DTensor):
-                    setattr(module, name, nn.Parameter(whole(parameter)))
+        return self.recipe.shards.pooled(mine)

@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ from train.data.staging import Row, Rows
 from train.distributed import PausedError
 from train.evaluation import plots
 from train.loop import checkpoint, parallel
+from train.loop.selection import Selection
 from train.recipes import gate
 from train.recipes.base import Recipe, recipe_named
 from train.recipes.schedule import Schedule
@@ -32,7 +33,7 @@ from train.recipes.tuning import activations
 from train.run import folder as files
 from train.run.folder import RunFolder
 from train.run.plan import Plan
-from train.run.records import FinalMetrics, Hashes, MetricsRow, Receipt, RunResult, Worker, WorkerStart
+from train.run.records import FinalMetrics, Hashes, Length, MetricsRow, Receipt, RunResult, Worker, WorkerStart
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,13 @@ class Loop:
         self.settings = plan.settings.train
         self.rows = plan.splits(data)
         self.base = open_source(plan.settings.model.base, plan.settings.model.revision)
+        self.base = replace(self.base, as_decoder=plan.format_version < 3)
 
         self.recipe, self.proof = self._proved_recipe()
         self.recipe.study(self.rows, plan.format_version)
         _seed(self.settings.seed + 1 + distributed.rank())  # and different dropout
+        named = self.recipe.named_parameters()
+        self._saved = {name for name, parameter in named if parameter.requires_grad or plan.settings.model.full}
         for name, group in self.recipe.groups().items():
             for parameter in group.parameters:
                 parameter.requires_grad_(name in plan.groups)
@@ -73,7 +77,9 @@ class Loop:
         )
         schedules = [_as_function(group.schedule) for group in self.groups.values()]
         trainable = checkpoint.trainable_parameters(self.recipe)
-        self.state = checkpoint.State(trainable, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedules))
+        self.selection = Selection(trainable, self.settings, len(self.rows["train"]))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedules)
+        self.state = checkpoint.State(trainable, optimizer, scheduler, self.selection)
 
     def _proved_recipe(self) -> tuple[Recipe, Proof | None]:
         """Builds the recipe, whose untrained model must compute what the base does in its own library."""
@@ -96,17 +102,26 @@ class Loop:
         attempt = self._register_workers(worker)
         try:
             state.before = state.before or self._metrics("validation")
-            while state.step < (last := pause_at or self.plan.steps):
+            self._judge()  # a pause may have come between a step and its judgement
+            while state.step < (last := pause_at or self.plan.steps) and not self.selection.is_out_of_patience:
                 self.recipe.train()
                 self._record(self.step(), attempt, worker)
-                if state.step % self.settings.checkpoint_every == 0 or state.step == last:
-                    checkpoint.save(self.run, state, self.backend)
+                is_last = state.step == last or self.selection.is_out_of_patience
+                if is_last or state.step % self.settings.checkpoint_every == 0:
+                    self._save()
             if not pause_at:
                 self._finish(initial)
         except PausedError as error:
-            checkpoint.save(self.run, state, self.backend)
+            self._save()
             distributed.gather(None)  # a worker that fails ends the others, so none does before the checkpoint is whole
             raise CheckError(f"{error} Once that is mended, the same command resumes at step {state.step}.") from None
+
+    def _save(self) -> None:
+        checkpoint.save(self.run, self.state, self.backend, self.recipe.shards.is_sharded)
+
+    def _judge(self, figures: dict[str, float] | None = None) -> None:
+        if self.selection.is_due(self.state.step):
+            self.selection.judge(self.state.step, self.recipe.objective.cost(figures or self._metrics("validation")))
 
     def step(self) -> StepReport:
         """Makes one update, and returns what this worker saw of it."""
@@ -123,6 +138,7 @@ class Loop:
         state.optimizer.step()
         state.scheduler.step()
         state.step, state.position = state.step + 1, state.position + len(batch)
+        self.selection.add_to_average(state.step)
         return StepReport(
             terms=terms,
             notes=self.recipe.notes(batch),
@@ -171,8 +187,9 @@ class Loop:
             self.run.append(files.RECEIPTS, [receipt for receipt, _ in gathered])
         row, every = self._metrics_row(mine, [report for _, report in gathered]), self.settings.eval_every
         try:
-            if every and self.state.step % every == 0:
-                row |= {f"validation_{name}": value for name, value in self._metrics("validation").items()}
+            if (every and self.state.step % every == 0) or self.selection.is_due(self.state.step):
+                self._judge(figures := self._metrics("validation"))
+                row |= {f"validation_{name}": value for name, value in figures.items()}
         finally:
             if distributed.rank() == 0:
                 self.run.append(files.METRICS, [row])
@@ -203,16 +220,19 @@ class Loop:
         return {name: distributed.digest(group) for name, group in tensors.items()}
 
     def _metrics(self, split: str) -> dict[str, float]:
-        return self.recipe.metrics(self._predict(split))
+        with self.selection.averaged():
+            return self.recipe.metrics(self._predict(split))
 
     def _predict(self, split: str) -> list[object]:
         self.recipe.eval()
         return self.parallel.predict(self.rows[split])
 
     def _finish(self, initial: dict[str, str]) -> None:
+        length = Length(steps=self.state.step, kept_step=self.selection.choose(self.state.step))
         hashes = {name: Hashes(before=initial[name], after=after) for name, after in self._hashes().items()}
         predictions = self._predict("validation")
-        fitted, calibrated = self.recipe.calibrate(predictions)
+        with self.recipe.shards.gathered():
+            fitted, calibrated = self.recipe.calibrate(predictions)
         validation = self.recipe.metrics(calibrated)
         split, last = ("test", self._predict("test")) if "test" in self.rows else ("validation", calibrated)
         findings = self.recipe.findings(last)
@@ -222,10 +242,10 @@ class Loop:
         samples = Samples(
             _inputs(self.rows["train"], MAX_CALIBRATION), _inputs(self.rows["validation"], MAX_VALIDATION)
         )
-        examples = record_examples(self.recipe.model, samples.validation)
-        sharded = self.settings.strategy == "fsdp"
-        drift = None if sharded else self.recipe.head_drift(self.rows["validation"].read([0]))
-        self.parallel.unshard_trainable()
+        with self.recipe.shards.gathered():
+            examples = record_examples(self.recipe.model, samples.validation)
+        drift = None if self.recipe.shards.is_sharded else self.recipe.head_drift(self.rows["validation"].read([0]))
+        self.recipe.shards.unshard(self._saved)
         if distributed.rank():
             return
         with self.run.new_folder(files.MODEL) as folder:
@@ -243,7 +263,7 @@ class Loop:
                 plots.curve(points, path)
         tolerance = self.backend.repeat_tolerance
         result = RunResult(metrics, hashes, drift, computed_in, tolerance, None, findings.curves, findings.warnings)
-        self.run.write(files.RESULT, result.to_json())
+        self.run.write(files.RESULT, replace(result, length=length).to_json())
 
 
 def _as_function(schedule: Schedule) -> Callable[[int], float]:

@@ -11,13 +11,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor, nn
 
 from conf.recipe_table import recipes
-from conf.schema import Settings
+from conf.schema import Settings, StoredSettings
 from modeling.backends.base import Backend
 from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
 from quant.layers import blocks
 from train.data.staging import Measure, Reader, Rows, RowT
 from train.recipes.schedule import Schedule
+from train.sharding import Whole
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class DataSpec(Generic[RowT]):
     groups: tuple[str, ...]  # the names of the parameter groups
     sample: Callable[[], dict[str, str]]  # split -> file, for a run without `data.train`
     sample_batch_size: int = 0  # for that run, where its one epoch needs more steps than the usual size gives
+    defaults: StoredSettings = field(default_factory=dict)  # for settings that are unset, as this base needs them
     show: Callable[[RowT], list[list[Span]]] = lambda row: [[Span(json.dumps(row["input"], ensure_ascii=False))]]
     labels: Callable[[RowT], list[str]] = lambda row: []
 
@@ -57,11 +59,24 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Objective:
+    """Names the validation figure by which epochs, and the trials of `seatrial tune`, are ranked."""
+
+    figure: str
+    higher_is_better: bool = False
+
+    def cost(self, figures: Mapping[str, float]) -> float:
+        return -figures[self.figure] if self.higher_is_better else figures[self.figure]
+
+
 PredictionT = TypeVar("PredictionT")
 
 
 class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
     kind: ClassVar[str]
+    objective: ClassVar[Objective] = Objective("loss")
+    shards: Whole = Whole()  # the loop replaces it before `begin`, where the weights are sharded
     model: Any  # a module, and a `modeling.kinds.base.Model`
     schedule: str  # as it really computes: prefix or plain
     tokens: int = 0  # computed so far
@@ -82,6 +97,9 @@ class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
 
     def study(self, rows: Mapping[str, Rows[RowT]], format_version: int) -> None:
         """Shapes the model by the rows of each split, before its parameters are asked for."""
+
+    def begin(self) -> None:
+        """Is called once the untrained parameters are in their final places, before any checkpoint is restored."""
 
     @abstractmethod
     def groups(self) -> dict[str, Group]: ...
@@ -139,6 +157,10 @@ class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
     def layers(self) -> list[nn.Module]:
         """Returns the units of rematerialisation and of sharding."""
         return list(blocks(self.model).values())
+
+    def frozen_layers(self) -> list[nn.Module]:
+        """Returns further units of sharding, which no gradient passes through."""
+        return []
 
     @abstractmethod
     def save(self, to: Path) -> None: ...

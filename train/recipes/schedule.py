@@ -17,7 +17,7 @@ class Schedule:
 
     @classmethod
     def of_body(cls, settings: TrainSettings) -> "Schedule":
-        return cls._in_shares(settings.lr, settings.steps or 0, settings.warmup, settings.delay)
+        return cls._in_shares(settings.lr or 0, settings.steps or 0, settings.warmup, settings.delay)
 
     @classmethod
     def of_head(cls, settings: TrainSettings) -> "Schedule":

@@ -17,6 +17,8 @@ from modeling.network.backbone import Backbone
 from modeling.network.loading import Network, load_config, load_weights, packs, place, place_unpacked
 from quant.checkpoint import is_fp4
 from quant.layers import decoder_of
+from train import distributed
+from train.sharding import Whole
 
 
 def check_base(settings: Settings, base: Source, may_be_full: bool = False) -> str:
@@ -26,8 +28,8 @@ def check_base(settings: Settings, base: Source, may_be_full: bool = False) -> s
         raise InputError(f"model.full=true is not valid here: the {settings.recipe} recipe trains an adapter.")
     if settings.model.full and (base.adapter or is_fp4(base.weights)):
         raise InputError(f"model.full=true needs dense weights: `seatrial export` {base.folder} first.")
-    if sharded and (settings.model.full or is_fp4(base.weights)):
-        raise InputError("train.strategy=fsdp only shards a frozen, dense base: use ddp.")
+    if sharded and is_fp4(base.weights):
+        raise InputError("train.strategy=fsdp only shards a dense base: use ddp.")
     return settings.train.schedule if takes_trees(load_config(base).get_text_config()) else "plain"
 
 
@@ -44,19 +46,21 @@ class TrainableModel:
         packed, engine = packs(base), uncached(activations(settings, backend))
         hf_model = load_weights(base, classifier, expand=not packed)
         decoder, self._base, self._template = decoder_of(hf_model), base, settings.chat.template
+        sharded = settings.train.strategy == "fsdp"  # that takes plain parameters, and moves each shard itself
         if settings.model.full:
-            for name, parameter in hf_model.to(backend.device, torch.float32).named_parameters():
+            for name, parameter in hf_model.to("cpu" if sharded else backend.device, torch.float32).named_parameters():
                 parameter.requires_grad_("early_exit_gate" not in name)  # no loss here reaches a looped model's gate
-        elif settings.train.strategy == "fsdp":  # it shards plain parameters, and moves each shard itself
+        elif sharded:
             decoder.to(torch.float32 if engine.activations == "fp32" else None)
         elif packed:
             place(decoder, backend, engine, fuse=False)
         if classifier:
             hf_model.score.to(backend.device, torch.float32)
         self._adapter = None if settings.model.full else adapter.Trainable(hf_model, settings.model, base)
-        if settings.train.strategy == "ddp" and not packed:  # only now, since an adapter may compute with the weights
+        if not (sharded or packed):  # only now, since an adapter may compute with the weights
             place_unpacked(decoder, backend, engine)
-        backbone = Backbone(decoder, backend, trees and not base.is_plain, pads=not base.is_plain)
+        backbone = Backbone(decoder, backend, trees and not base.is_plain, pads=sharded or not base.is_plain)
+        backbone.sorts &= not sharded  # all workers must make the same number of passes
         self.network = Network(hf_model, backbone, base.is_plain)
         backbone.accelerate_training(settings.engine)
 
@@ -76,8 +80,8 @@ class TrainableModel:
 class InitialPolicy:
     """Keeps the model as it was before its first step. Only the trainable parameters are held a second time."""
 
-    def __init__(self, tuned: TrainableModel) -> None:
-        self._tuned = tuned
+    def __init__(self, tuned: TrainableModel, shards: Whole) -> None:
+        self._tuned, self._shards = tuned, shards
         self._values = {p: p.detach().clone() for p in tuned.network.hf_model.parameters() if p.requires_grad}
 
     @contextlib.contextmanager
@@ -93,5 +97,9 @@ class InitialPolicy:
     def _swap(self, training: bool) -> None:
         self._tuned.train(training)
         for parameter, value in self._values.items():
-            parameter.data, self._values[parameter] = value, parameter.data
+            if self._shards.is_sharded:  # FSDP keeps the shard's address
+                distributed.exchange(parameter, value)
+            else:
+                parameter.data, self._values[parameter] = value, parameter.data
+        self._shards.refresh()
         torch.clear_autocast_cache()  # it would go on giving the other policy's weights

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from conf.errors import InputError
 from conf.load import restore
@@ -12,13 +12,14 @@ from conf.schema import Settings, TrainSettings
 from modeling.folder.source import PLAIN_PATH
 from train.run import folder as files
 from train.run.folder import RunFolder
-from train.run.records import Hashes, Receipt, WorkerStart
+from train.run.records import Hashes, Length, Receipt, WorkerStart
 
 
 class Result(TypedDict):
-    """Holds the one part of result.json that the audit reads."""
+    """Holds the parts of result.json that the audit reads."""
 
     hashes: dict[str, Hashes]
+    length: NotRequired[Length | None]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def audit(run: RunFolder, profile: Settings | None = None) -> Audit:
 def examine(
     settings: TrainSettings, workers: list[WorkerStart], receipts: list[Receipt], result: Result | None
 ) -> Audit:
+    if settings.patience and result and (length := result.get("length")):  # it may have stopped early
+        settings = replace(settings, steps=min(length["steps"], settings.steps or 0))
     steps = settings.steps or 0
     if malformed := [
         *_malformed(workers, "attempt", "rank", "resumed_from"),

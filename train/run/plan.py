@@ -6,7 +6,7 @@ import logging
 import math
 import shutil
 import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,7 @@ log = logging.getLogger("seatrial")
 
 SPLITS = "train", "validation", "test"
 STEP_TOKENS, STEP_ROWS = 640, (8, 64)  # so that a step takes about as long on any data
+USUAL: StoredSettings = {"train.lr": 1.5e-3, "train.epochs": 2.0}  # unless the recipe says otherwise
 LEAST_STEPS = 200  # a GPU gets larger batches only while the run keeps so many
 
 
@@ -40,6 +41,7 @@ class Plan:
     groups: tuple[str, ...]  # the parameter groups that are trained
     resizable: bool = False  # the user set neither the batch size nor the steps
     format_version: int = files.FORMAT_VERSION  # a run keeps the one that it began with, and with it its split
+    defaults: StoredSettings = field(default_factory=dict)  # its recipe's, until they are filled in
 
     @property
     def steps(self) -> int:
@@ -116,7 +118,7 @@ def _unsized_plan(settings: Settings, folder: Path) -> Plan:
         split: stage(name, spec.read, spec.measure, folder / f"{split}.arrow", subject, data.encoding)
         for split, name in names.items()
     }
-    plan = Plan(settings, staged, spec.groups, resizable=not (train.batch_size or train.steps))
+    plan = Plan(settings, staged, spec.groups, resizable=not (train.batch_size or train.steps), defaults=spec.defaults)
     rows = plan.splits(folder)
     if not len(rows["train"]):
         raise InputError(f"{data.train} has one row, and validation needs it: add more rows.")
@@ -136,7 +138,7 @@ def _with_sample(settings: Settings, spec: DataSpec[RowT]) -> Settings:
         {
             "data.train": sample["train"],
             "data.test": settings.data.test or sample.get("test"),
-            "train.epochs": settings.train.epochs or 1,
+            "train.epochs": settings.train.epochs or spec.defaults.get("train.epochs", 1),
             "train.batch_size": settings.train.batch_size or spec.sample_batch_size,
         }
     )
@@ -150,12 +152,14 @@ def _with_pinned_base(settings: Settings, base: Source) -> Settings:
 
 
 def _with_length(plan: Plan, folder: Path) -> Plan:
-    """Fills in the batch size, the epochs and the steps that the user has left open."""
-    settings, rows = plan.settings, plan.splits(folder)["train"]
+    """Fills in the rate, the batch size, the epochs and the steps that the user has left open."""
+    given, defaults = flatten(plan.settings), USUAL | (plan.defaults if plan.format_version >= 3 else {})
+    settings = plan.settings.with_values({key: value for key, value in defaults.items() if given[key] is None})
+    rows = plan.splits(folder)["train"]
     fitting = int(np.clip(round(STEP_TOKENS / rows.column("tokens").mean()), *STEP_ROWS))
-    batch_size, epochs = min(settings.train.batch_size or fitting, len(rows)), settings.train.epochs or 2
-    steps = settings.train.steps or math.ceil(epochs * len(rows) / batch_size)
-    return replace(plan, settings=settings.with_values({"train.epochs": epochs})).resized(batch_size, steps)
+    batch_size = min(settings.train.batch_size or fitting, len(rows))
+    steps = settings.train.steps or math.ceil((settings.train.epochs or 0) * len(rows) / batch_size)
+    return replace(plan, settings=settings, defaults={}).resized(batch_size, steps)
 
 
 def prepare_run(settings: Settings) -> RunFolder:

@@ -55,6 +55,11 @@ class Hashes(TypedDict):
     after: str
 
 
+class Length(TypedDict):
+    steps: int  # that were made: fewer than planned, if the run stopped early
+    kept_step: int  # the one whose weights the model has
+
+
 @dataclass(frozen=True)
 class FinalMetrics:
     final: dict[str, float]  # on `split`, with whatever was fitted after training
@@ -78,6 +83,7 @@ class RunResult:
     reload_difference: float | None = None  # None until the reload check has run
     curves: dict[str, list[dict[str, float]]] = field(default_factory=dict)  # on the final split
     warnings: list[str] = field(default_factory=list)
+    length: Length | None = None  # runs before format 3 made all their steps
 
     def to_json(self) -> dict[str, object]:
         stored = asdict(self) | {"metrics": self.metrics.to_json()}

@@ -11,6 +11,8 @@ from typing import Any
 
 import jinja2
 
+from conf.errors import InputError
+from modeling.families.encoders import is_encoder
 from modeling.families.table import max_positions
 from modeling.folder.source import Source
 from modeling.kinds.chat.request import Message, Messages, TemplateVariables
@@ -46,6 +48,8 @@ class Turn:
 class Renderer:
     def __init__(self, source: Source, template: str | None = None, classifier: bool = False) -> None:
         self.tokenizer, config = load_tokenizer(source), load_config(source, classifier).get_text_config()
+        if is_encoder(config) and not classifier:
+            raise InputError(f"{source.base} is an encoder, which writes no text: name a causal language model.")
         self.template = template or (None if self.tokenizer.chat_template else PLAIN_TEMPLATE)
         self.max_positions = max_positions(config, DEFAULT_POSITIONS)
         self.config, self.vocabulary = config, config.vocab_size

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from conf.body import Body
 from conf.errors import InputError
+from modeling.families.encoders import is_encoder
 from modeling.families.table import max_positions
 from modeling.folder.source import Source
 from modeling.kinds.decision import clef, joint, readout
 from modeling.kinds.decision.clef_prompt import ClefEncoder, ClefPrompt
+from modeling.kinds.decision.passages import PassageEncoder
 from modeling.kinds.decision.pictures import PictureReader, Shown
 from modeling.kinds.decision.request import MAX_REQUEST_TOKENS, Request, parse_request
 from modeling.kinds.decision.spans import Branch
@@ -61,7 +63,11 @@ class Encoder:
         positions = max_positions(config.get_text_config(), MAX_REQUEST_TOKENS)
         self._show = PictureReader(source, config, tokenizer)
         self._prompts: Callable[[Request, Shown], tuple[Sequence[Prompt], Branch]]
-        if self.head == "readout":
+        if is_encoder(config):
+            if self.head != "joint":
+                raise InputError(f"{source.base} is an encoder, which only answers once trained with model.head=joint.")
+            self._prompts = PassageEncoder(tokenizer, positions)
+        elif self.head == "readout":
             self.config = readout.load_decision_config(source, tokenizer, bool(new and new.options_first))
             try:
                 self._prompts = readout.ReadoutEncoder(tokenizer, self.config, config, positions)

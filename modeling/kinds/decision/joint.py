@@ -62,7 +62,7 @@ class JointEncoder:
 
     def __call__(self, request: Request, shown: Shown) -> tuple[list[JointPrompt], Branch]:
         """Returns a prompt for each question, and where the first has the state."""
-        state = self._under(self._root, f" {as_text(request.state)}")
+        state = self._state(as_text(request.state))
         state = Branch(path := shown.expand(state.path), state.start, len(path))
         prompts = []
         for name, question in request.questions.items():
@@ -70,10 +70,13 @@ class JointEncoder:
             check_length(name, max(map(len, prompt.all_paths)), self._max_positions)
         return prompts, state
 
+    def _state(self, text: str) -> Branch:
+        return self._under(self._root, f" {text}")
+
     def _prompt(self, state: Branch, question: Question) -> JointPrompt:
         asking = f"\n{as_text(question.instructions)}:"
         alone = self._under(self._root, asking).path
-        options = tuple(self._under(alone, f" {text}") for text in _option_texts(question))
+        options = tuple(self._under(alone, f" {text}") for text in option_texts(question))
         return JointPrompt(state, self._under(state.path, asking), options, probe_name(question))
 
     def anchor(self, state: Branch, question: Question) -> JointPrompt:
@@ -87,7 +90,7 @@ def probe_name(question: Question) -> str | None:
     return as_text(question.instructions).casefold() if question.type == "noul" else None
 
 
-def _option_texts(question: Question) -> list[str]:
+def option_texts(question: Question) -> list[str]:
     texts = []
     for option, description in question.criteria.items():
         name = {"noul": NOUL_WORDS.get(option), "choice": option.replace("_", " "), "score": None}[question.type]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import ModuleType
@@ -35,7 +36,12 @@ class Sampling:
     size: int = 512
     steps: int = 28
     guidance: float = 5.0
-    full_every: int = 1  # the steps between those are predicted
+    full_every: int = 1  # one step in so many runs the whole transformer, and the others are predicted
+    full_steps: Sequence[int] | None = None  # which those are; in format 1 they are evenly spaced
+
+    @property
+    def schedule(self) -> Sequence[int]:
+        return self.full_steps or range(0, self.steps, self.full_every)
 
 
 def read_sampling(source: Source) -> Sampling:

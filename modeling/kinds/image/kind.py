@@ -76,10 +76,7 @@ class ImageKind(Kind[ImageModel, ImageRequest]):
             raise InputError(f"{source.base} has no weights: train it with the flow recipe.")
         transformer, skipper = folder.load_transformer(source), None
         if (path := source.folder / predictor.FILE).exists():
-            tensors = load_file(path)
-            count = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
-            skipper = predictor.Predictor(folder.empty_transformer(source), count)
-            skipper.load_state_dict(tensors, assign=True)
+            skipper = predictor.Predictor.stored(folder.empty_transformer(source), load_file(path))
             place(skipper.requires_grad_(False).eval(), backend, engine, fuse=False)
         place(transformer, backend, engine, fuse=False)
         if source.adapter:

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from conf.body import Body
 from modeling.backends.base import Backend
 from modeling.folder.source import Source
-from modeling.kinds.image import folder, predictor
+from modeling.kinds.image import folder
 from modeling.kinds.image.folder import Sampling
-from modeling.kinds.image.predictor import Predictor, Shortcut, Skipping, in_place_of_blocks
+from modeling.kinds.image.predictor import Predictor
 from modeling.kinds.image.request import ImageReply, ImageRequest, Picture, parse_request
+from modeling.kinds.image.skipping import Shortcut, Skipping, best_steps, in_place_of_blocks
 
 if TYPE_CHECKING:  # diffusers is an extra
     from diffusers import ModelMixin
@@ -76,11 +77,25 @@ class ImageModel(nn.Module):
                 **self.family.options,
             )[0]
 
-    def draw(self, batch: Sequence[ImageRequest], steps: int, shortcut: Shortcut | None) -> Tensor:
+    def draw(
+        self, batch: Sequence[ImageRequest], steps: int, shortcut: Shortcut | None, full_steps: Sequence[int] = ()
+    ) -> Tensor:
         """Returns pixels [pictures, height, width, channels], from 0 to 1. Without a shortcut, every step is full."""
-        skipping = Skipping(self.hf_model, self.sampling.full_every if shortcut else 1, shortcut or predictor.reuse)
+        skipping = Skipping(self.hf_model, full_steps or self.sampling.schedule, shortcut)
         pictures = torch.as_tensor(self.sample(batch, skipping, steps))
         return pictures.reshape(-1, *pictures.shape[-3:])
+
+    def measure_schedule(self, batch: Sequence[ImageRequest], shortcut: Shortcut, count: int) -> tuple[int, ...]:
+        """Returns the `count` full steps with which `shortcut` ends nearest to where the whole transformer does."""
+
+        def latents(skipping: Skipping) -> Tensor:
+            return torch.as_tensor(self.sample(batch, skipping, self.sampling.steps, "latent")).float()
+
+        def error(full_steps: Sequence[int]) -> float:
+            return (latents(Skipping(self.hf_model, full_steps, shortcut)) - exact).square().mean().item()
+
+        exact = latents(Skipping(self.hf_model))
+        return best_steps(self.sampling.steps, count, error)
 
     def outputs(self, batch: Sequence[ImageRequest]) -> list[Tensor]:
         return list(self.draw(batch, self.sampling.steps, self.predictor))

@@ -3,16 +3,28 @@
 import itertools
 import statistics
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from modeling.kinds.image.model import ImageModel
-from modeling.kinds.image.predictor import Shortcut, reuse, taylor
+from modeling.kinds.image.request import ImageRequest
+from modeling.kinds.image.skipping import Shortcut, taylor
 
 FIRST_SEED = 10**9  # training counts its seeds from 0
 BATCHES, BATCH_TOKENS = 5, 1024
+FEWER, TEACHER, PREDICTOR = "fewer steps", "teacher", "predictor"
+FREE = {  # the shortcuts that need no training
+    "reuse": taylor(0),
+    "taylor": taylor(1),
+    "taylor 2": taylor(2),
+    "residual reuse": taylor(0, residual=True),
+    "residual taylor": taylor(1, residual=True),
+    "residual taylor 2": taylor(2, residual=True),
+}
+MORE_FULL_STEPS = 3  # than the predictor has: a free shortcut may spend the time that it saves on those
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,7 @@ class Method:
     name: str
     steps: int
     shortcut: Shortcut | None = None
+    full_steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,7 @@ class MethodFigures:
     steps: int
     ms: float  # for one picture
     mse: float  # from the teacher's picture
+    full_steps: tuple[int, ...] = ()  # where others are skipped
 
 
 @dataclass(frozen=True)
@@ -40,15 +54,12 @@ class MethodsReport:
 
 def compare_methods(model: ImageModel, prompts: list[str]) -> tuple[MethodsReport, dict[str, Tensor]]:
     """Returns the figures, and the first batch of pictures by the methods that are worth a look."""
-    most = model.sampling.steps
-    step_counts = {max(1, round(most * sixteenths / 16)) for sixteenths in (2, 4, 5, 6, 7, 8, 12)}
-    fewer = [Method("fewer steps", steps) for steps in sorted(step_counts)]
-    shortcuts: dict[str, Shortcut] = {}
-    if model.predictor:
-        shortcuts = {"predictor": model.predictor, "reuse": reuse, "taylor": taylor}
-    methods = [teacher := Method("teacher", most), *fewer, *(Method(name, most, s) for name, s in shortcuts.items())]
+    most, size = model.sampling.steps, max(1, BATCH_TOKENS // model.encode.patches)
     requests = (model.encode({"prompt": p, "seed": s}) for s, p in enumerate(itertools.cycle(prompts), FIRST_SEED))
-    size = max(1, BATCH_TOKENS // model.encode.patches)
+    step_counts = {max(1, round(most * sixteenths / 16)) for sixteenths in (2, 4, 5, 6, 7, 8, 12)}
+    methods = [teacher := Method(TEACHER, most), *(Method(FEWER, steps) for steps in sorted(step_counts))]
+    if model.predictor:
+        methods += dict.fromkeys(_skipping_methods(model, list(itertools.islice(requests, size))))
 
     seconds: dict[Method, list[float]] = {method: [] for method in methods}
     pictures: dict[Method, list[Tensor]] = {method: [] for method in methods}
@@ -56,30 +67,49 @@ def compare_methods(model: ImageModel, prompts: list[str]) -> tuple[MethodsRepor
         batch = list(itertools.islice(requests, size))
         for method in methods:  # in turns, so that a noisy moment hits them all
             started = time.perf_counter()
-            pictures[method].append(model.draw(batch, method.steps, method.shortcut))
+            pictures[method].append(model.draw(batch, method.steps, method.shortcut, method.full_steps))
             seconds[method].append(time.perf_counter() - started)
 
     rows: dict[Method, MethodFigures] = {}
     for method in methods:
         errors = [(a - b).square().mean().item() for a, b in zip(pictures[method], pictures[teacher], strict=True)]
         ms = 1000 * statistics.median(seconds[method]) / size
-        rows[method] = MethodFigures(method.name, method.steps, ms, statistics.fmean(errors))
+        rows[method] = MethodFigures(method.name, method.steps, ms, statistics.fmean(errors), method.full_steps)
     metrics, shown = {}, [teacher]
-    if shortcuts:
-        predicted, *free = methods[-len(shortcuts) :]
-        metrics = _predictor_metrics(rows[predicted], rows[teacher], [rows[method] for method in fewer])
-        as_fast = min(fewer, key=lambda method: abs(rows[method].ms - rows[predicted].ms))
-        shown += [predicted, as_fast, *free]
+    if ours := next((method for method in methods if method.name == PREDICTOR), None):
+        metrics = _predictor_metrics(rows[ours], list(rows.values()))
+        as_fast = min((m for m in methods if m.name == FEWER), key=lambda m: abs(rows[m].ms - rows[ours].ms))
+        alike = [m for m in methods if m.name in FREE and m.full_steps == ours.full_steps]
+        shown += [ours, as_fast, alike[0], min(alike[1:], key=lambda method: rows[method].mse)]
     report = MethodsReport(list(rows.values()), BATCHES * size, size, metrics)
     return report, {f"{method.name} ({method.steps})": pictures[method][0] for method in shown}
 
 
-def _predictor_metrics(ours: MethodFigures, teacher: MethodFigures, fewer: list[MethodFigures]) -> dict[str, float]:
-    by_time = sorted(fewer, key=lambda row: row.ms)
-    log_errors = np.log([row.mse + 1e-12 for row in by_time])
-    error_in_same_time = float(np.exp(np.interp(ours.ms, [row.ms for row in by_time], log_errors)))
+def _skipping_methods(model: ImageModel, batch: Sequence[ImageRequest]) -> Iterator[Method]:
+    """Gives each free shortcut the predictor's full steps, and also those that suit it best on `batch`."""
+    most, own = model.sampling.steps, tuple(model.sampling.schedule)
+    yield Method(PREDICTOR, most, model.predictor, own)
+    for name, shortcut in FREE.items():
+        yield Method(name, most, shortcut, own)
+        for count in range(len(own), min(most, len(own) + MORE_FULL_STEPS + 1)):
+            yield Method(name, most, shortcut, model.measure_schedule(batch, shortcut, count))
+
+
+def _predictor_metrics(ours: MethodFigures, rows: list[MethodFigures]) -> dict[str, float]:
+    def error_in_same_time(name: str) -> float:
+        """Interpolates between the method's best settings. Beyond its slowest, that one counts."""
+        best = {
+            (row.steps, len(row.full_steps)): row for row in sorted(rows, key=lambda x: -x.mse) if row.method == name
+        }
+        by_time = sorted(best.values(), key=lambda row: row.ms)
+        log_errors = np.log([row.mse + 1e-12 for row in by_time])
+        return float(np.exp(np.interp(ours.ms, [row.ms for row in by_time], log_errors)))
+
+    same_skips = min(row.mse for row in rows if "taylor" in row.method and row.full_steps == ours.full_steps)
     return {
-        "speedup": teacher.ms / ours.ms,
+        "speedup": rows[0].ms / ours.ms,
         "mse": ours.mse,
-        "error_against_fewer_steps": ours.mse / error_in_same_time,
+        "error_against_fewer_steps": ours.mse / error_in_same_time(FEWER),
+        "error_against_taylor": ours.mse / (same_skips + 1e-12),
+        "error_against_best_free": ours.mse / min(map(error_in_same_time, [FEWER, *FREE])),
     }

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from conf.errors import InputError
 from conf.schema import Settings
 from modeling.backends.base import Backend
 from modeling.folder.source import Source
@@ -84,11 +83,6 @@ class ChatRecipe(Recipe[RowT, dict[str, float]]):
 
 def group_names(settings: Settings) -> tuple[str]:
     return ("weights" if settings.model.full else "lora",)
-
-
-def refuse_sharding(settings: Settings) -> None:
-    if settings.train.strategy == "fsdp":
-        raise InputError(f"train.strategy=fsdp does not suit {settings.recipe}, which runs two policies: use ddp.")
 
 
 def assistant_turns(renderer: Renderer, messages: Messages, first: int = 0) -> list[Turn]:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from conf.schema import Settings
-from modeling.backends.base import Backend
 from modeling.folder.gate_rows import Labelled
 from modeling.folder.source import Source
 from modeling.kinds.chat.render import Renderer, Turn
@@ -20,7 +19,6 @@ from train.recipes.chat.base import (
     gate_input,
     group_names,
     pairwise_terms,
-    refuse_sharding,
     size_of,
     spans_of,
     whole_sides,
@@ -38,13 +36,11 @@ def _sides(renderer: Renderer, rows: Sequence[PairRow]) -> list[list[Turn]]:
 
 
 class DpoRecipe(ChatRecipe[PairRow]):
-    def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
-        super().__init__(settings, base, backend)
-        self._initial = tuning.InitialPolicy(self.tuned)
+    def begin(self) -> None:
+        self._initial = tuning.InitialPolicy(self.tuned, self.shards)
 
     @staticmethod
     def data_spec(settings: Settings, base: Source) -> DataSpec[PairRow]:
-        refuse_sharding(settings)
         renderer, schedule = Renderer(base, settings.chat.template), tuning.check_base(settings, base, may_be_full=True)
         return DataSpec(
             checked(read_pairs, renderer, whole_sides),
@@ -71,7 +67,7 @@ class DpoRecipe(ChatRecipe[PairRow]):
 
     @torch.no_grad()
     def predict(self, rows: Sequence[PairRow]) -> list[dict[str, float]]:
-        return [{name: total.item() for name, total in self(rows).items()} | {"count": len(rows)}]
+        return [{name: total.item() for name, total in self.forward(rows).items()} | {"count": len(rows)}]
 
     @staticmethod
     def gate_row(row: PairRow, settings: Settings) -> Labelled:

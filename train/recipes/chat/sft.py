@@ -14,7 +14,7 @@ from modeling.kinds.samples import shipped
 from train.data.chats import ConversationRow, read_conversations
 from train.data.staging import Rows
 from train.recipes import tuning
-from train.recipes.base import DataSpec
+from train.recipes.base import DataSpec, Objective
 from train.recipes.chat.base import SCORED_ROWS, ChatRecipe, assistant_turns, gate_input, group_names, size_of, spans_of
 from train.recipes.chat.shown import checked
 
@@ -36,6 +36,8 @@ def _sums(model: ChatModel, rows: Sequence[ConversationRow]) -> dict[str, float]
 
 
 class SftRecipe(ChatRecipe[ConversationRow]):
+    objective = Objective("nll")
+
     @staticmethod
     def data_spec(settings: Settings, base: Source) -> DataSpec[ConversationRow]:
         renderer, schedule = Renderer(base, settings.chat.template), tuning.check_base(settings, base, may_be_full=True)

@@ -19,13 +19,15 @@ from modeling.kinds.decision.model import DecisionModel
 from modeling.kinds.decision.novelty import Impressions, Novelty
 from modeling.kinds.lookup import uncached
 from modeling.kinds.samples import shipped
+from modeling.network.loading import load_config
 from train.data.decisions import DecisionReader, DecisionRow
 from train.data.labels import is_multi_label
 from train.data.order import batch_at
 from train.data.staging import Rows, by_input
 from train.recipes import tuning
-from train.recipes.base import DataSpec, Findings, Group, Recipe, Span
+from train.recipes.base import DataSpec, Findings, Group, Objective, Recipe, Span
 from train.recipes.decision import quality, report, thresholds
+from train.recipes.decision.defaults import defaults_for
 from train.recipes.decision.survey import Survey, options_key, survey
 from train.recipes.schedule import Schedule
 
@@ -55,6 +57,7 @@ def _shown(row: DecisionRow) -> list[list[Span]]:
 
 class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
     kind = "decision"
+    objective = Objective("brier")  # the NLL of an uncalibrated model rises while its answers still improve
     metrics = staticmethod(quality.metrics)
 
     def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
@@ -89,6 +92,7 @@ class DecisionRecipe(Recipe[DecisionRow, quality.Prediction]):
             groups,
             lambda: shipped("decision"),
             sample_batch_size=8,
+            defaults=defaults_for(load_config(base)),
             show=_shown,
             labels=lambda row: [f"{name}: {label}" for name, label in _labels(row).items()],
         )

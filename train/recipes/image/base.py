@@ -19,7 +19,7 @@ from train.recipes.base import Recipe
 
 def sampling_for(settings: Settings, base: Source) -> folder.Sampling:
     given = {key: value for key, value in asdict(settings.image).items() if value is not None}
-    return replace(folder.read_sampling(base), **given, full_every=1)
+    return replace(folder.read_sampling(base), **given, full_every=1, full_steps=None)
 
 
 def encoder_for(settings: Settings, base: Source) -> Encoder:
@@ -27,8 +27,6 @@ def encoder_for(settings: Settings, base: Source) -> Encoder:
     encode = Encoder(base, sampling_for(settings, base).size)
     if base.adapter or is_fp4(base.network):
         raise InputError(f"model.base={base.folder} is an adapter or in FP4: `seatrial export` it first.")
-    if settings.train.strategy == "fsdp":
-        raise InputError("train.strategy=fsdp does not shard image models: use ddp.")
     if encode.size % encode.multiple:
         raise InputError(f"image.size={encode.size} is not valid for this model: use a multiple of {encode.multiple}.")
     return encode

@@ -29,7 +29,9 @@ class FlowRecipe(ImageRecipe[PictureRow]):
     def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
         super().__init__(settings, base, backend)
         self._settings, self._base = settings.train, base
-        transformer = folder.load_transformer(base).to(backend.device)
+        transformer = folder.load_transformer(base)
+        if settings.train.strategy != "fsdp":  # that moves each shard itself
+            transformer.to(backend.device)
         if settings.model.full or backend.computes_in_fp32(EngineSettings()):
             transformer.float().requires_grad_(settings.model.full)
         self._adapter = None if settings.model.full else adapter.Trainable(transformer, settings.model, base)

@@ -1,11 +1,12 @@
 """A predictor for a frozen teacher's skipped steps: loss = flow_mse + fusion.hidden_weight * hidden_mse."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -17,36 +18,58 @@ from modeling.backends.base import Backend
 from modeling.folder.source import Source
 from modeling.kinds.image import folder, predictor
 from modeling.kinds.image.model import ImageModel
+from modeling.kinds.image.skipping import in_place_of_blocks
 from modeling.kinds.lookup import uncached
 from modeling.kinds.samples import FILES
 from modeling.network.loading import place
-from quant.layers import BlockCall
+from quant.layers import BlockCall, blocks
+from train import distributed
 from train.data import images
 from train.data.images import PromptRow
-from train.data.staging import by_input
+from train.data.order import batch_at
+from train.data.staging import Rows, by_input
 from train.recipes import tuning
 from train.recipes.base import DataSpec, Group
 from train.recipes.image import trajectories
 from train.recipes.image.base import ImageRecipe, encoder_for, generator_for, sampling_for, squared_error
 from train.recipes.schedule import Schedule
 
+MEASURED_PATCHES, MEASURED_ROWS = 2048, (4, 64)  # of the pictures by which the full steps are chosen
+MOST_STEPS = 4  # of a row's skipped steps, in one update
+
 
 class FusionRecipe(ImageRecipe[PromptRow]):
     def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
         super().__init__(settings, base, backend)
-        self._settings, teacher = settings, folder.load_transformer(base)
-        student = (
-            predictor.Predictor(teacher, settings.fusion.blocks).to(backend.device, torch.float32).requires_grad_()
-        )
-        place(teacher, backend, uncached(tuning.activations(settings, backend)), fuse=False)
+        self._settings, self._backend, teacher = settings, backend, folder.load_transformer(base)
         sampling = replace(sampling_for(settings, base), full_every=settings.fusion.full_every)
-        self.model = ImageModel(base, teacher, backend, sampling, student)
-        self._skipped = [step for step in range(sampling.steps) if step % sampling.full_every]
+        self.model = ImageModel(base, teacher, backend, sampling, None)
+        is_sharded = settings.train.strategy == "fsdp"
         self._trajectories = (
-            trajectories.Store(home() / "trajectories", self.model, base.base_revision)
+            trajectories.Store(home() / "trajectories", self.model, base.base_revision, is_sharded)
             if settings.fusion.store
             else functools.partial(trajectories.compute, self.model)
         )
+
+    def study(self, rows: Mapping[str, Rows[PromptRow]], format_version: int) -> None:
+        teacher, engine = self.model.hf_model, uncached(tuning.activations(self._settings, self._backend))
+        student = predictor.Predictor(teacher, self._settings.fusion.blocks, extrapolates=format_version >= 3)
+        self.model.predictor = student.to(self._backend.device, torch.float32).requires_grad_()
+        if self._settings.train.strategy != "fsdp":
+            place(teacher, self._backend, engine, fuse=False)
+        elif engine.activations == "fp32":  # FSDP takes plain parameters, and moves each shard itself
+            teacher.float()
+        count = min(int(np.clip(MEASURED_PATCHES // self.model.encode.patches, *MEASURED_ROWS)), len(rows["train"]))
+        self._measured = rows["train"].read(batch_at(0, count, len(rows["train"]), self._settings.train.seed))
+
+    def begin(self) -> None:
+        model = self.model
+        if self._predictor.extrapolates:
+            with self.shards.gathered():
+                batch = [model.encode(row["input"]) for row in self._measured]
+                steps = model.measure_schedule(batch, predictor.EXTRAPOLATION, len(model.sampling.schedule))
+            model.sampling = replace(model.sampling, full_steps=distributed.gather(steps)[0])
+        self._skipped = [step for step in range(model.sampling.steps) if step not in model.sampling.schedule]
 
     @staticmethod
     def data_spec(settings: Settings, base: Source) -> DataSpec[PromptRow]:
@@ -72,33 +95,45 @@ class FusionRecipe(ImageRecipe[PromptRow]):
     def layers(self) -> list[nn.Module]:
         return list(self._predictor.blocks)
 
+    def frozen_layers(self) -> list[nn.Module]:
+        return list(blocks(self.model.hf_model).values())
+
     def groups(self) -> dict[str, Group]:
         return {
             "fusion": Group(list(self._predictor.fusion.parameters()), Schedule.of_head(self._settings.train)),
             "blocks": Group(list(self._predictor.blocks.parameters()), Schedule.of_body(self._settings.train)),
         }
 
+    def _examples(self, rows: Sequence[PromptRow]) -> Iterator[dict[str, Tensor]]:
+        """Yields what the predictor meets when it draws each row's picture, beside what the teacher gave there."""
+        bodies = [row["input"] for row in rows]
+        taught, own = self._trajectories(bodies), trajectories.compute(self.model, bodies, self._predictor)
+        torch.clear_autocast_cache()  # it would go on giving weights that were cast without gradients
+        for row, teacher, student in zip(rows, taught, own, strict=True):
+            order = torch.randperm(len(self._skipped), generator=generator_for(row, self._settings.train.seed))
+            places, features = order[: MOST_STEPS if self._predictor.extrapolates else 1], student.pop("features")
+            steps, wanted = (
+                torch.tensor(self._skipped)[places],
+                {name: teacher[name] for name in ("hidden", "velocity")},
+            )
+            example = {name: x[steps % len(x)] for name, x in (student | wanted).items()}
+            yield {name: x.flatten(0, 1) for name, x in (example | {"features": features[places]}).items()}
+
     def forward(self, rows: Sequence[PromptRow]) -> dict[str, Tensor]:
-        """Each row stands for one of its trajectory's skipped steps."""
-        picked = []
-        for row, trajectory in zip(rows, self._trajectories([row["input"] for row in rows]), strict=True):
-            generator = generator_for(row, self._settings.train.seed)
-            step = self._skipped[torch.randint(len(self._skipped), (), generator=generator)]
-            kept = trajectory["hidden"][step - step % self.model.sampling.full_every]
-            picked.append({name: x[step % len(x)] for name, x in trajectory.items()} | {"kept": kept})
-        inputs = {name: torch.cat([one[name] for one in picked]).to(self.model.device) for name in picked[0]}
-        kept, hidden, velocity = (inputs.pop(name) for name in ("kept", "hidden", "velocity"))
+        examples = list(self._examples(rows))
+        inputs = {name: torch.cat([one[name] for one in examples]).to(self.model.device) for name in examples[0]}
+        features, hidden, velocity = (inputs.pop(name) for name in ("features", "hidden", "velocity"))
         predicted = []
 
         def predict(call: BlockCall) -> Tensor:
-            predicted.append(self._predictor(call, [kept]))
+            predicted.append(self._predictor.correct(call, features))
             return predicted[0]
 
-        with predictor.in_place_of_blocks(self.model.hf_model, predict):
+        with in_place_of_blocks(self.model.hf_model, predict):
             found = self.model.hf_model(**inputs, return_dict=False)[0]
-        self.tokens += kept.shape[:2].numel()
-        branches = len(kept) // len(rows)
-        flow_mse, hidden_mse = squared_error(found, velocity) / branches, squared_error(predicted[0], hidden) / branches
+        self.tokens += features.shape[:2].numel()
+        each = len(features) // len(rows)  # steps, times the branches of guidance
+        flow_mse, hidden_mse = squared_error(found, velocity) / each, squared_error(predicted[0], hidden) / each
         loss = flow_mse + self._settings.fusion.hidden_weight * hidden_mse
         return {"loss": loss, "flow_mse": flow_mse, "hidden_mse": hidden_mse}
 

@@ -1,5 +1,6 @@
 """Reinforcement learning: sample a group of replies for each prompt, reward them, and follow the better ones."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,8 +27,8 @@ from train.data.chats import TaskRow, read_tasks
 from train.data.order import share_out
 from train.data.staging import Reader, Rows
 from train.recipes import tuning
-from train.recipes.base import DataSpec, Span
-from train.recipes.chat.base import SCORED_ROWS, ChatRecipe, group_names, refuse_sharding
+from train.recipes.base import DataSpec, Objective, Span
+from train.recipes.chat.base import SCORED_ROWS, ChatRecipe, group_names
 from train.recipes.chat.shown import checked
 from train.recipes.rl import rewards
 from train.recipes.rl.objective import advantages, loop_weights, objective
@@ -64,14 +65,17 @@ def _takes_waves(base: Source) -> bool:
 
 
 class RlRecipe(ChatRecipe[RlRow]):
+    objective = Objective("reward", higher_is_better=True)
+
     def __init__(self, settings: Settings, base: Source, backend: Backend) -> None:
         super().__init__(settings, base, backend, _takes_waves(base))
-        self._initial = tuning.InitialPolicy(self.tuned) if settings.rl.beta else None
         self._reward = rewards.open_rewards(settings, backend)
+
+    def begin(self) -> None:
+        self._initial = tuning.InitialPolicy(self.tuned, self.shards) if self.settings.rl.beta else None
 
     @staticmethod
     def data_spec(settings: Settings, base: Source) -> DataSpec[RlRow]:
-        refuse_sharding(settings)
         if settings.model.lora_dropout:
             raise InputError(
                 "model.lora_dropout is not valid for rl: the policy that learns must be the one that sampled."
@@ -100,7 +104,7 @@ class RlRecipe(ChatRecipe[RlRow]):
 
     def complete(self, batch: list[RlRow]) -> list[RlRow]:
         [mine] = share_out(len(batch), distributed.workers(), distributed.rank(), len(batch))
-        return distributed.pooled(lambda: self._sample([batch[index] for index in mine]))
+        return self.shards.pooled(lambda: self._sample([batch[index] for index in mine]))
 
     def _sample(self, rows: Sequence[RlRow]) -> list[RlRow]:
         """Samples from the policy itself, with no temperature or filter. No worker's rank changes the seed."""
@@ -137,10 +141,9 @@ class RlRecipe(ChatRecipe[RlRow]):
         turns = [turn for row in rows for turn in row["turns"]]
         by_reply = zip(turns, (value for row in rows for value in advantages(row["rewards"])), strict=True)
         advantage = torch.tensor([value for turn, value in by_reply for _ in turn.reply], device=backbone.device)
-        tokens, waves = (
-            reply_tokens(turns, backbone.device),
-            Waves(backbone, turns, settings.wave_tokens, self.unshared),
-        )
+        # FSDP reduces gradients in one backward pass, so sharded weights take a pass's replies as one wave.
+        wave_tokens = sys.maxsize if self.shards.is_sharded else settings.wave_tokens
+        tokens, waves = reply_tokens(turns, backbone.device), Waves(backbone, turns, wave_tokens, self.unshared)
         initial = None
         if self._initial:
             with self._initial.in_place(training=False):
