@@ -24,6 +24,7 @@ class KindEntry:
     requests: tuple[str, ...] = ()  # subclasses of `serve.gateway.kinds.base.InferenceRequest`, one for each route
     form: Path | None = None  # the JavaScript module with which the page asks it
     gate_reader: str | None = None  # a function from a `Source` and `Settings` to the gate rows of `quality.data`
+    distiller: str | None = None  # the recipe of `quant.method=distil`
 
 
 _BUILT_IN = {
@@ -34,6 +35,7 @@ _BUILT_IN = {
         ("serve.gateway.kinds.decision:SystemOneRequest", "serve.gateway.kinds.openai_decision:OpenAiDecisionRequest"),
         FORMS / "decision.js",
         "train.evaluation.decision:read_gate_rows",
+        "distil-decision",
     ),
     "chat": KindEntry(
         "modeling.kinds.chat.kind:ChatKind",
@@ -42,6 +44,7 @@ _BUILT_IN = {
         ("serve.gateway.kinds.chat:ChatRequest", "serve.gateway.kinds.chat:CompletionRequest"),
         FORMS / "chat.js",
         "train.evaluation.chat:read_gate_rows",
+        "distil",
     ),
     "image": KindEntry(
         "modeling.kinds.image.kind:ImageKind",

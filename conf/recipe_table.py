@@ -23,6 +23,10 @@ _BUILT_IN = {
     "rl": RecipeEntry("train.recipes.rl.recipe:RlRecipe", SHIPPED / "rl.yaml"),
     "flow": RecipeEntry("train.recipes.image.flow:FlowRecipe", SHIPPED / "flow.yaml"),
     "fusion": RecipeEntry("train.recipes.image.fusion:FusionRecipe", SHIPPED / "fusion.yaml"),
+    "distil": RecipeEntry("train.recipes.distil.chat:ChatDistilRecipe", SHIPPED / "distil.yaml"),
+    "distil-decision": RecipeEntry(
+        "train.recipes.distil.decision:DecisionDistilRecipe", SHIPPED / "distil-decision.yaml"
+    ),
 }
 
 

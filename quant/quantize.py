@@ -75,11 +75,18 @@ def quantize(
     for (prefix, layers), hessians in zip(chosen.items(), gathered, strict=False):
         for group in sibling_groups(layers):
             matrices = [matrix(layers[name]) for name in group]
-            joined = torch.cat(matrices).to(backend.device)  # one matrix, so one global scale
-            hessian = hessians.get(group[0], torch.eye(joined.shape[1], device=backend.device))
             for method in methods:
-                whole = METHODS[method](joined, hessian, backend.round_block).to("cpu")
-                parts = (tensor.split([len(m) for m in matrices]) for tensor in (whole.packed, whole.scale))
-                for name, packed, scale in zip(group, *parts, strict=True):
-                    results[method][f"{prefix}.{name}"] = replace(whole, packed=packed, scale=scale)
+                rounded = round_together(matrices, hessians.get(group[0]), method, backend)
+                results[method] |= {f"{prefix}.{name}": weight for name, weight in zip(group, rounded, strict=True)}
     return results
+
+
+def round_together(
+    matrices: Sequence[Tensor], hessian: Tensor | None, method: str, backend: Backend
+) -> list[FP4Weight]:
+    """Rounds the matrices of layers that read the same input as one matrix, so that they get one global scale."""
+    joined = torch.cat(list(matrices)).to(backend.device)
+    hessian = torch.eye(joined.shape[1], device=backend.device) if hessian is None else hessian
+    whole = METHODS[method](joined, hessian, backend.round_block).to("cpu")
+    parts = (tensor.split([len(m) for m in matrices]) for tensor in (whole.packed, whole.scale))
+    return [replace(whole, packed=packed, scale=scale) for packed, scale in zip(*parts, strict=True)]

@@ -48,6 +48,17 @@ def pooled(work: Callable[[], list[T]]) -> list[T]:
     return results
 
 
+def add_up(tensor: Tensor) -> None:
+    """Gives the tensor the sum of all workers' values."""
+    if workers() > 1:
+        dist.all_reduce(tensor)
+
+
+def take_from_first(tensor: Tensor) -> None:
+    if workers() > 1:
+        dist.broadcast(tensor.detach(), 0)
+
+
 def whole(tensor: Tensor) -> Tensor:
     """Returns the whole of a sharded tensor. Every worker must call this, in the same order."""
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()

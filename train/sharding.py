@@ -53,6 +53,11 @@ class Shards(Whole):
         register_fsdp_forward_method(recipe, "extra_repr")
         with torch.no_grad():
             recipe.extra_repr()  # FSDP takes the module that it enters first for its root
+            for layer in cast(
+                list[FSDPModule], [*frozen, *layers]
+            ):  # or generating would make inference tensors of its buffers
+                layer.unshard()
+                layer.reshard()
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:

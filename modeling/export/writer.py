@@ -3,7 +3,7 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,20 +11,22 @@ from pathlib import Path
 import torch
 
 from conf.errors import CheckError, InputError
+from conf.kinds import kinds
 from conf.schema import EngineSettings, QuantSettings, Settings
 from modeling.backends.select import default_backend
 from modeling.export import gate
 from modeling.export.reload import record_examples
 from modeling.export.report import GateReport, KeptDense, Quantization
-from modeling.folder import gate_rows
+from modeling.folder import gate_rows, lineage
 from modeling.folder.gate_rows import GateRow
 from modeling.folder.manifest import FILE, Manifest
-from modeling.folder.source import BASE, Source, stored_source
-from modeling.kinds.base import Fidelity, Kind, Model
-from modeling.kinds.lookup import batches, kind_named, load_model, outputs, uncached
+from modeling.folder.source import BASE, Source, open_source, stored_source
+from modeling.kinds.base import Encoded, Fidelity, Kind, Model
+from modeling.kinds.lookup import in_batches, kind_named, load_model, outputs, uncached
 from modeling.kinds.proof import Proof, prove_folder
-from modeling.kinds.samples import Samples, shipped_samples
+from modeling.kinds.samples import Samples, passages, shipped_samples
 from quant import checkpoint
+from quant.layers import StoredFP4, linears, shape_of
 from quant.nvfp4 import FP4Weight
 from quant.quantize import dense_layers, quantize
 
@@ -113,7 +115,9 @@ class Export:
                 reasons = quantized.details.dense_layers | dict.fromkeys(kept, "the gate failed with it in FP4")
                 details = replace(quantized.details, dense_layers=reasons)
                 return GateReport(fidelity, details, KeptDense(kept, kept_share, first))
-        raise CheckError(_explain(fidelity, settings, harm, kept))
+        may_distil = kinds()[self.kind].distiller and quantized.weights and settings.method != "distil"
+        offer = " quant.method=distil trains the FP4 weights to stay nearer, and takes longer." if may_distil else ""
+        raise CheckError(_explain(fidelity, settings, harm, kept) + offer)
 
     @property
     def _kind(self) -> Kind:
@@ -152,18 +156,32 @@ class Export:
         if checkpoint.is_fp4(self.source.network):
             self._kind.copy(self.source, folder)
             return dense, Quantized({}, None)
+        if settings.method == "distil":
+            return dense, self._take_distilled(stored_source(dense_folder), folder, settings)
         return dense, self._quantize(dense, stored_source(dense_folder), folder, settings)
+
+    def _take_distilled(self, source: Source, folder: Path, settings: QuantSettings) -> Quantized:
+        """Takes only the FP4 matrices of the distilling run. All else is the source's, as the gate's BF16 model is."""
+        if not settings.distilled:
+            raise InputError("quant.method=distil needs training: use a command, or name a run with quant.distilled.")
+        stored = linears(self._kind.stored(open_source(settings.distilled)))
+        weights = {name: layer.fp4 for name, layer in stored.items() if isinstance(layer, StoredFP4)}
+        hf_model, unstorable = self._kind.quantizable(source)
+        left_dense, own = dense_layers(hf_model, settings.keep_dense, unstorable), linears(hf_model)
+        if not weights or any(name not in own or shape_of(own[name]) != x.shape for name, x in weights.items()):
+            raise InputError(f"quant.distilled={settings.distilled} is not an FP4 form of this model: distil it anew.")
+        weights = {name: weight for name, weight in weights.items() if name not in left_dense}
+        self._kind.write(source, self._kind.stored(source), weights, folder)
+        return Quantized(weights, Quantization("distil", {}, 0, left_dense))
 
     def _quantize(self, dense: Model, source: Source, folder: Path, settings: QuantSettings) -> Quantized:
         kind, backend = self._kind, default_backend()
         methods = ["gptq", "search"] if settings.method == "auto" else [settings.method]
         count = min(HELD_OUT, len(self.samples.calibration) // 5) if methods[1:] else 0
         held_out = self.samples.calibration[:count] or self.samples.calibration
-        chosen, tokens = [], 0
-        for batch in batches(dense, self.samples.calibration[count:], min(2048, settings.calibration_tokens)):
-            chosen.append(batch)
-            if (tokens := tokens + sum(encoded.tokens for encoded in batch)) >= settings.calibration_tokens:
-                break
+        chosen = _first(map(dense.encode, self.samples.calibration[count:]), settings.calibration_tokens)
+        chosen += _first(kind.as_plain_text(self.source, dense, passages()), settings.calibration_tokens)
+        tokens = sum(encoded.tokens for batch in chosen for encoded in batch)
 
         hf_model, unstorable = kind.quantizable(source)
         left_dense = dense_layers(hf_model, settings.keep_dense, unstorable)
@@ -187,6 +205,7 @@ class Export:
 
     def _seal(self, folder: Path) -> None:
         self.samples.write(folder)
+        lineage.write(lineage.of(self.source), folder)
         gate_rows.copy(self.source.folder, folder)
         if self.own_gate_rows:
             gate_rows.write_rows(folder, self.own_gate_rows)
@@ -194,6 +213,16 @@ class Export:
         origin = self.source.manifest or Manifest(self.kind, self.source.base, self.source.base_revision)
         model = self._load(folder, "fp32" if default_backend().computes_in_fp32(EngineSettings()) else "bf16")
         replace(origin, examples=record_examples(model, self.samples.validation)).write(folder)
+
+
+def _first(requests: Iterable[Encoded], tokens: int) -> list[list[Encoded]]:
+    """Returns batches, until they hold so many tokens."""
+    chosen = []
+    for batch in in_batches(requests, min(2048, tokens)):
+        chosen.append(batch)
+        if (tokens := tokens - sum(encoded.tokens for encoded in batch)) <= 0:
+            break
+    return chosen
 
 
 def _explain(fidelity: Fidelity, settings: QuantSettings, harm: dict[str, float], kept: list[str]) -> str:

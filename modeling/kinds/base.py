@@ -108,6 +108,9 @@ class Kind(ABC, Generic[ModelT, EncodedT]):
     fidelity_samples: int | None = None  # the most that are compared, where each output is large
     measures: ClassVar[Mapping[str, Measure]] = {}  # of the quality gate, by the name that a gate row gives
 
+    def is_marked(self, source: Source) -> bool:
+        return any((source.folder_with(file) / file).exists() for file in self.markers)
+
     def subject(self, body: Body) -> object:
         """Returns what a row is about. Rows with one subject are held out together, whatever else they hold."""
         return body
@@ -115,6 +118,10 @@ class Kind(ABC, Generic[ModelT, EncodedT]):
     @abstractmethod
     def request_about(self, text: str, index: int) -> Body:
         """Returns a request about `text`, for a model that brings no samples of its own."""
+
+    def as_plain_text(self, source: Source, dense: ModelT, texts: Sequence[str]) -> Iterable[EncodedT]:
+        """Returns the texts with no prompt around them, if the model should be calibrated on those as well."""
+        return ()
 
     @abstractmethod
     def load(self, source: Source, engine: EngineSettings, backend: Backend) -> ModelT: ...

@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 from conf.schema import EngineSettings
 from modeling.backends.base import Backend
 from modeling.backends.placement import FP4_SHARE, Footprint
-from modeling.families.table import loop_count, takes_trees
+from modeling.families.table import loop_count, max_positions, takes_trees
 from modeling.folder.source import GENERATION_CONFIG, PLAIN_PATH, Source
 from modeling.kinds.base import EncodedT, Kind, ModelT
 from modeling.network import adapter, experts
 from modeling.network import fp4 as fp4_folder
 from modeling.network.backbone import Backbone
-from modeling.network.loading import Network, load_config, load_weights, packs, place
+from modeling.network.loading import Network, load_config, load_tokenizer, load_weights, packs, place
 from modeling.tree.decoder import cached_values
 from quant.calibration import Hessians, in_whole_passes
 from quant.checkpoint import is_fp4
@@ -83,6 +83,12 @@ class LanguageKind(Kind[ModelT, EncodedT]):
         (to / GENERATION_CONFIG).unlink(missing_ok=True)  # transformers has written a blank one
         for name in (GENERATION_CONFIG, PLAIN_PATH):
             source.copy_file(name, to)
+
+
+def plain_paths(source: Source, texts: Sequence[str]) -> list[tuple[int, ...]]:
+    """Returns each text's tokens, as far as the model takes them."""
+    tokenizer, most = load_tokenizer(source), max_positions(load_config(source).get_text_config(), 1 << 16)
+    return [tuple(tokenizer.encode(text)[:most]) for text in texts]
 
 
 def write_weights(hf_model: PreTrainedModel, fp4: dict[str, FP4Weight], to: Path) -> None:

@@ -34,10 +34,7 @@ def kind_of(source: Source, stated: str | None, default: str | None = None) -> s
 
 def _marked_kind(source: Source) -> str | None:
     """Recognises another tool's folder by its files."""
-    for name in kinds():
-        if any((source.folder_with(file) / file).exists() for file in kind_named(name).markers):
-            return name
-    return None
+    return next((name for name in kinds() if kind_named(name).is_marked(source)), None)
 
 
 def load_model(source: Source, kind: str, engine: EngineSettings, backend: Backend | None = None) -> Model:
@@ -53,8 +50,12 @@ def uncached(activations: str = "bf16") -> EngineSettings:
 
 
 def batches(model: Model, bodies: Iterable[Body], tokens: int = 2048) -> Iterator[list[Encoded]]:
+    return in_batches(map(model.encode, bodies), tokens)
+
+
+def in_batches(requests: Iterable[Encoded], tokens: int) -> Iterator[list[Encoded]]:
     batch, cost = [], 0
-    for encoded in map(model.encode, bodies):
+    for encoded in requests:
         batch.append(encoded)
         if (cost := cost + encoded.tokens) >= tokens:
             yield batch

@@ -12,7 +12,7 @@ from modeling.kinds.lookup import kind_named
 MAX_CALIBRATION, MAX_VALIDATION = 512, 256
 FILES = "calibration.jsonl", "validation.jsonl"
 SAMPLES = Path(conf.__file__).parent / "samples"
-PROSE = SAMPLES / "prose.txt"
+PROSE, PASSAGES = SAMPLES / "prose.txt", SAMPLES / "passages.jsonl"
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ def read_samples(folder: Path, kind: str) -> Samples:
 def shipped_samples(kind: str) -> Samples:
     paragraphs = PROSE.read_text(encoding="utf-8").strip().split("\n\n")
     return Samples.split([kind_named(kind).request_about(text, index) for index, text in enumerate(paragraphs)])
+
+
+def passages() -> list[str]:
+    return [json.loads(line)["prompt"] for line in PASSAGES.read_bytes().splitlines()]
 
 
 def shipped(name: str) -> dict[str, str]:

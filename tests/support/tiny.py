@@ -112,6 +112,17 @@ def save_classifier(folder: Path, labels=2) -> Path:
     return folder
 
 
+def save_encoder(folder: Path, family="bert") -> Path:
+    """As the published ones are saved: with the head of their pre-training, and no pooler."""
+    torch.manual_seed(0)
+    tokens = dict.fromkeys(("bos_token_id", "cls_token_id"), 0) | dict.fromkeys(("eos_token_id", "sep_token_id"), 1)
+    shape = OTHERS["bert"] | tokens | {"pad_token_id": 1, "vocab_size": VOCABULARY, "max_position_embeddings": 256}
+    config = transformers.AutoConfig.for_model(family, **shape, initializer_range=0.08)
+    transformers.AutoModelForMaskedLM.from_config(config).bfloat16().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
 def write_rows(path: Path, rows) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

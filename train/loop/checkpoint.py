@@ -47,6 +47,7 @@ class State:
     optimizer: torch.optim.Optimizer
     scheduler: torch.optim.lr_scheduler.LRScheduler
     selection: Selection
+    fitted: dict[str, Tensor]  # before the first step
     step: int = 0
     position: int = 0  # in the chain of shuffled epochs
     before: dict[str, float] | None = None  # the untrained model's figures
@@ -59,7 +60,8 @@ def trainable_parameters(recipe: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _tensors(state: State) -> dict[str, Tensor]:
-    tensors = {f"{name}/{key}": x for name, copies in state.selection.copies.items() for key, x in copies.items()}
+    groups = state.selection.copies | {"fitted": state.fitted}
+    tensors = {f"{name}/{key}": x for name, group in groups.items() for key, x in group.items()}
     for name, parameter in state.parameters.items():
         tensors[f"parameter/{name}"] = parameter.detach()
         tensors |= {f"optimizer/{name}/{key}": value for key, value in state.optimizer.state[parameter].items()}

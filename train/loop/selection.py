@@ -21,20 +21,22 @@ class Standing:
 
 
 class Selection:
-    def __init__(self, parameters: dict[str, nn.Parameter], settings: TrainSettings, rows: int) -> None:
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], settings: TrainSettings, rows: int, starts_well: bool
+    ) -> None:
         self._parameters, self._steps, self._patience = parameters, settings.steps or 0, settings.patience
         self._window, self._epoch_steps = (settings.average or 0) * self._steps, math.ceil(rows / settings.batch_size)
-        self._judges = bool(self._patience) and self._steps > self._epoch_steps
+        self.judges = bool(self._patience) and (starts_well or self._steps > self._epoch_steps)
         self.copies = {
             name: {key: parameter.detach().clone() for key, parameter in parameters.items()}
-            for name, is_kept in (("average", self._window > 1), ("best", self._judges))
+            for name, is_kept in (("average", self._window > 1), ("best", self.judges))
             if is_kept
         }
         self.standing = Standing()
 
     @property
     def is_out_of_patience(self) -> bool:
-        return self._judges and self.standing.worse_epochs >= (self._patience or 0)
+        return self.judges and self.standing.worse_epochs >= (self._patience or 0)
 
     @torch.no_grad()
     def add_to_average(self, step: int) -> None:
@@ -52,7 +54,7 @@ class Selection:
 
     def is_due(self, step: int) -> bool:
         is_end_of_epoch = step % self._epoch_steps == 0 or step == self._steps
-        return self._judges and is_end_of_epoch and step > self.standing.judged_step
+        return self.judges and is_end_of_epoch and step > self.standing.judged_step
 
     def judge(self, step: int, cost: float) -> None:
         if cost < self.standing.best_cost:
@@ -67,8 +69,9 @@ class Selection:
 
     def choose(self, step: int) -> int:
         """Leaves the chosen weights in the parameters, and returns the step that they are from."""
-        self._exchange("best" if self.standing.best_step else "average")
-        return self.standing.best_step or step
+        has_best = self.standing.best_cost < math.inf
+        self._exchange("best" if has_best else "average")
+        return self.standing.best_step if has_best else step
 
     def _exchange(self, name: str) -> None:
         for key, copy in self.copies.get(name, {}).items():

@@ -14,6 +14,7 @@ from conf.body import Body
 from conf.errors import CheckError
 from modeling.backends.base import Backend
 from modeling.export.reload import record_examples
+from modeling.folder import lineage
 from modeling.folder.manifest import Manifest
 from modeling.folder.source import Source, open_source
 from modeling.kinds.lookup import kind_named
@@ -77,9 +78,9 @@ class Loop:
         )
         schedules = [_as_function(group.schedule) for group in self.groups.values()]
         trainable = checkpoint.trainable_parameters(self.recipe)
-        self.selection = Selection(trainable, self.settings, len(self.rows["train"]))
+        self.selection = Selection(trainable, self.settings, len(self.rows["train"]), self.recipe.starts_well)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedules)
-        self.state = checkpoint.State(trainable, optimizer, scheduler, self.selection)
+        self.state = checkpoint.State(trainable, optimizer, scheduler, self.selection, self.recipe.fitted_tensors())
 
     def _proved_recipe(self) -> tuple[Recipe, Proof | None]:
         """Builds the recipe, whose untrained model must compute what the base does in its own library."""
@@ -101,11 +102,15 @@ class Loop:
         checkpoint.restore(self.run, state, self.backend)
         attempt = self._register_workers(worker)
         try:
-            state.before = state.before or self._metrics("validation")
+            if not state.before:
+                self.recipe.start()
+                state.before = self._metrics("validation")
+                if self.recipe.starts_well and self.selection.judges:
+                    self.selection.judge(0, self.recipe.objective.cost(state.before))
             self._judge()  # a pause may have come between a step and its judgement
             while state.step < (last := pause_at or self.plan.steps) and not self.selection.is_out_of_patience:
                 self.recipe.train()
-                self._record(self.step(), attempt, worker)
+                self._record(self.step(), attempt, worker, is_pause=state.step == pause_at)
                 is_last = state.step == last or self.selection.is_out_of_patience
                 if is_last or state.step % self.settings.checkpoint_every == 0:
                     self._save()
@@ -170,7 +175,7 @@ class Loop:
             self.run.rewrite_log(files.WORKERS, earlier + records)
         return attempt
 
-    def _record(self, mine: StepReport, attempt: int, worker: Worker) -> None:
+    def _record(self, mine: StepReport, attempt: int, worker: Worker, is_pause: bool) -> None:
         receipt = Receipt(
             global_step=self.state.step,
             attempt=attempt,
@@ -187,7 +192,7 @@ class Loop:
             self.run.append(files.RECEIPTS, [receipt for receipt, _ in gathered])
         row, every = self._metrics_row(mine, [report for _, report in gathered]), self.settings.eval_every
         try:
-            if (every and self.state.step % every == 0) or self.selection.is_due(self.state.step):
+            if is_pause or (every and self.state.step % every == 0) or self.selection.is_due(self.state.step):
                 self._judge(figures := self._metrics("validation"))
                 row |= {f"validation_{name}": value for name, value in figures.items()}
         finally:
@@ -228,8 +233,8 @@ class Loop:
         return self.parallel.predict(self.rows[split])
 
     def _finish(self, initial: dict[str, str]) -> None:
-        length = Length(steps=self.state.step, kept_step=self.selection.choose(self.state.step))
         hashes = {name: Hashes(before=initial[name], after=after) for name, after in self._hashes().items()}
+        length = Length(steps=self.state.step, kept_step=self.selection.choose(self.state.step))
         predictions = self._predict("validation")
         with self.recipe.shards.gathered():
             fitted, calibrated = self.recipe.calibrate(predictions)
@@ -251,6 +256,7 @@ class Loop:
         with self.run.new_folder(files.MODEL) as folder:
             self.recipe.save(folder)
             samples.write(folder)
+            lineage.write(self.plan.lineage(self.run.location), folder)
             record(self.proof, folder)
             if self.plan.format_version > 1:  # the staged rows of format 1 have other keys
                 held_out = gate.labelled(self.rows["validation"], self.recipe.gate_row, self.plan.settings)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
 
+from conf.errors import InputError
 from conf.recipe_table import recipes
 from conf.schema import Settings, StoredSettings
 from modeling.backends.base import Backend
@@ -67,6 +68,8 @@ class Objective:
     higher_is_better: bool = False
 
     def cost(self, figures: Mapping[str, float]) -> float:
+        if self.figure not in figures:
+            raise InputError(f"There is no figure '{self.figure}': set tune.metric to one of {', '.join(figures)}.")
         return -figures[self.figure] if self.higher_is_better else figures[self.figure]
 
 
@@ -76,6 +79,7 @@ PredictionT = TypeVar("PredictionT")
 class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
     kind: ClassVar[str]
     objective: ClassVar[Objective] = Objective("loss")
+    starts_well: ClassVar = False  # with `train.patience`, the untrained weights are a candidate too
     shards: Whole = Whole()  # the loop replaces it before `begin`, where the weights are sharded
     model: Any  # a module, and a `modeling.kinds.base.Model`
     schedule: str  # as it really computes: prefix or plain
@@ -100,6 +104,13 @@ class Recipe(nn.Module, ABC, Generic[RowT, PredictionT]):
 
     def begin(self) -> None:
         """Is called once the untrained parameters are in their final places, before any checkpoint is restored."""
+
+    def start(self) -> None:
+        """Is called before the first step, and not when a run resumes."""
+
+    def fitted_tensors(self) -> dict[str, Tensor]:
+        """Returns what `start` has set beside the trainable parameters. Checkpoints keep it."""
+        return {}
 
     @abstractmethod
     def groups(self) -> dict[str, Group]: ...

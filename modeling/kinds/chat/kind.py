@@ -24,7 +24,7 @@ from modeling.kinds.chat.render import Renderer
 from modeling.kinds.chat.request import ChatRequest, sample_request
 from modeling.kinds.chat.reward import RewardKind, check_reward
 from modeling.kinds.chat.shared import SharedBase, check_shareable
-from modeling.kinds.language import LanguageKind, without_blocks
+from modeling.kinds.language import LanguageKind, plain_paths, without_blocks
 from modeling.kinds.proof import prove_folder
 
 
@@ -48,6 +48,9 @@ class ChatKind(LanguageKind[ChatModel, ChatRequest]):
     def request_about(self, text: str, index: int) -> Body:
         opening, _, rest = text.partition(". ")
         return sample_request([{"role": "user", "content": f"Go on from here: {opening}."}], rest)
+
+    def as_plain_text(self, source: Source, dense: ChatModel, texts: Sequence[str]) -> Iterable[ChatRequest]:
+        return (ChatRequest(path, max_tokens=1) for path in plain_paths(source, texts))
 
     def load(self, source: Source, engine: EngineSettings, backend: Backend) -> ChatModel:
         return load_chat(source, engine, ChatSettings(), backend)

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, cast
 
@@ -21,7 +22,8 @@ from modeling.kinds.decision.model import DecisionModel
 from modeling.kinds.decision.novelty import Impressions, Novelty
 from modeling.kinds.decision.readout import ReadoutHead, ReadoutPrompt
 from modeling.kinds.decision.request import DecisionReply, chosen
-from modeling.kinds.language import LanguageKind, without_blocks, write_weights
+from modeling.kinds.decision.spans import Branch
+from modeling.kinds.language import LanguageKind, plain_paths, without_blocks, write_weights
 from modeling.kinds.lookup import batches
 from modeling.network import vision
 from modeling.network.backbone import Backbone
@@ -57,6 +59,15 @@ class DecisionKind(LanguageKind[DecisionModel, Encoded]):
 
     def request_about(self, text: str, index: int) -> Body:
         return {"state": text, "questions": {"q": _GENERAL_QUESTIONS[index % len(_GENERAL_QUESTIONS)]}}
+
+    def as_plain_text(self, source: Source, dense: DecisionModel, texts: Sequence[str]) -> Iterable[Encoded]:
+        """A language model that was never trained to decide may be put to any use."""
+        if source.manifest or dense.encode.head != "readout":
+            return
+        like = dense.encode(self.request_about("Text", 0))
+        for path in plain_paths(source, texts):
+            prompt = replace(cast(ReadoutPrompt, like.prompts[0]), path=path)
+            yield replace(like, prompts=[prompt], state=Branch(path, 0, len(path)), tokens=len(path))
 
     def load(self, source: Source, engine: EngineSettings, backend: Backend) -> DecisionModel:
         return DecisionModel(load_network(source, backend, engine), source, engine)

@@ -76,7 +76,9 @@ class ImageKind(Kind[ImageModel, ImageRequest]):
             raise InputError(f"{source.base} has no weights: train it with the flow recipe.")
         transformer, skipper = folder.load_transformer(source), None
         if (path := source.folder / predictor.FILE).exists():
-            skipper = predictor.Predictor.stored(folder.empty_transformer(source), load_file(path))
+            skipper = predictor.Predictor.stored(
+                folder.empty_transformer(source), load_file(path), folder.read_sampling(source)
+            )
             place(skipper.requires_grad_(False).eval(), backend, engine, fuse=False)
         place(transformer, backend, engine, fuse=False)
         if source.adapter:

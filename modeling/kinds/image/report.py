@@ -24,7 +24,7 @@ FREE = {  # the shortcuts that need no training
     "residual taylor": taylor(1, residual=True),
     "residual taylor 2": taylor(2, residual=True),
 }
-MORE_FULL_STEPS = 3  # than the predictor has: a free shortcut may spend the time that it saves on those
+RIVALS, MORE_FULL_STEPS = 2, 3  # so many free shortcuts may spend the time that they save on more full steps
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def compare_methods(model: ImageModel, prompts: list[str]) -> tuple[MethodsRepor
     step_counts = {max(1, round(most * sixteenths / 16)) for sixteenths in (2, 4, 5, 6, 7, 8, 12)}
     methods = [teacher := Method(TEACHER, most), *(Method(FEWER, steps) for steps in sorted(step_counts))]
     if model.predictor:
-        methods += dict.fromkeys(_skipping_methods(model, list(itertools.islice(requests, size))))
+        methods += dict.fromkeys(_skipping_methods(model, list(itertools.islice(requests, -(-size // 4)))))
 
     seconds: dict[Method, list[float]] = {method: [] for method in methods}
     pictures: dict[Method, list[Tensor]] = {method: [] for method in methods}
@@ -86,13 +86,17 @@ def compare_methods(model: ImageModel, prompts: list[str]) -> tuple[MethodsRepor
 
 
 def _skipping_methods(model: ImageModel, batch: Sequence[ImageRequest]) -> Iterator[Method]:
-    """Gives each free shortcut the predictor's full steps, and also those that suit it best on `batch`."""
+    """Gives each free shortcut the predictor's full steps. The best on `batch` also get those that suit them there."""
     most, own = model.sampling.steps, tuple(model.sampling.schedule)
     yield Method(PREDICTOR, most, model.predictor, own)
-    for name, shortcut in FREE.items():
-        yield Method(name, most, shortcut, own)
+    yield from (Method(name, most, shortcut, own) for name, shortcut in FREE.items())
+    exact = model.draw(batch, most, None)
+    errors = {
+        name: (model.draw(batch, most, shortcut) - exact).square().mean().item() for name, shortcut in FREE.items()
+    }
+    for name in sorted(FREE, key=errors.__getitem__)[:RIVALS]:
         for count in range(len(own), min(most, len(own) + MORE_FULL_STEPS + 1)):
-            yield Method(name, most, shortcut, model.measure_schedule(batch, shortcut, count))
+            yield Method(name, most, FREE[name], model.measure_schedule(batch, FREE[name], count))
 
 
 def _predictor_metrics(ours: MethodFigures, rows: list[MethodFigures]) -> dict[str, float]:

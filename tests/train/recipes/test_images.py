@@ -3,6 +3,7 @@ import io
 import json
 import math
 import shutil
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -18,23 +19,27 @@ from conf.load import load
 from conf.schema import QuantSettings, StressSettings
 from load_tests.report import summarise
 from load_tests.runner import Target, run_locust
+from modeling.backends.cpu.backend import CpuBackend
 from modeling.export.reload import check_reload
 from modeling.export.writer import Export
 from modeling.folder.source import open_source
-from modeling.kinds.image import predictor
+from modeling.kinds.image import predictor, skipping
 from modeling.kinds.image.kind import PictureFidelity
 from modeling.kinds.lookup import kind_of, load_model, outputs, uncached
 from modeling.kinds.samples import Samples
+from quant.layers import BlockCall
 from quant.swap import kernels_in
 from tests.support import tiny, tiny_pipelines
 from tests.support.gateway import Gateway
 from tests.train.loop.test_training import gradient
 from train.data.files import DataFile
 from train.data.images import read_pictures
+from train.loop.step import Loop
 from train.recipes.image import trajectories
 from train.recipes.schedule import Schedule
 from train.run.audit import audit
 from train.run.folder import RunFolder
+from train.run.plan import Plan, prepare_run
 
 BODIES = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(["dark sky", "bright"] * 3)]
 SAMPLING = "image.size=32", "image.steps=4", "image.guidance=3"
@@ -122,7 +127,8 @@ def test_fusion_learns_while_its_blocks_wait_and_logs_the_published_fields(start
     assert metrics["loss"] < 0.8 * metrics["before"]["loss"]
     assert (audit(run).problems, check_reload(tmp_path / "model", "fp32") < 1e-4) == ([], True)
     report = evaluation.evaluate(str(tmp_path / "model"), load(None)).data
-    assert {row["method"] for row in report["methods"]} == {"teacher", "fewer steps", "predictor", "reuse", "taylor"}
+    assert {row["method"] for row in report["methods"]} > {"teacher", "fewer steps", "predictor", "reuse", "taylor 2"}
+    assert report["metrics"]["error_against_taylor"] < 1
 
 
 @pytest.mark.parametrize("change", ["train.micro_batch_size=2", "train.rematerialize=true", "fusion.store=false"])
@@ -145,18 +151,57 @@ def test_with_every_step_full_the_output_is_the_plain_pipelines(start_loop, pret
     expected = hf_model("bright", generator=torch.Generator().manual_seed(1), **options, **model.family.options)[0]
     batch = [model.encode(BODIES[1])]
     assert np.abs(model.draw(batch, 4, None).numpy().ravel() - expected.ravel()).max() < 1e-6  # a last bit on some CPUs
-    assert torch.equal(model.outputs(batch)[0], model.draw(batch, 4, predictor.reuse)[0])  # untrained, it only reuses
+    assert torch.equal(model.outputs(batch)[0], model.draw(batch, 4, predictor.EXTRAPOLATION)[0])
 
     loop.train({"worker": "w"})
     assert check_reload(tmp_path / "model", "fp32") < 1e-4
-    assert not torch.equal(model.outputs(batch)[0], model.draw(batch, 4, predictor.reuse)[0])
-    monkeypatch.setattr(trajectories, "compute", lambda *_: pytest.fail("a trajectory was computed again"))
+    assert not torch.equal(model.outputs(batch)[0], model.draw(batch, 4, predictor.EXTRAPOLATION)[0])
+    compute = trajectories.compute  # it fails without a predictor, so none of the teacher's is computed again
+    monkeypatch.setattr(trajectories, "compute", lambda model, bodies, student: compute(model, bodies, student))
     loop.step()
 
     export = Export(open_source(tmp_path / "model"), "image", Samples(BODIES, BODIES[:2]))
     assert export.to_fp4(tmp_path / "fp4", QuantSettings(calibration_tokens=16)).fidelity.psnr > 20
     fp4 = loaded(tmp_path / "fp4")
     assert (fp4.predictor is not None, any("FP4" in kernel for kernel in kernels_in(fp4.hf_model))) == (True, True)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_taylor_extrapolation_is_the_polynomial_through_uneven_steps(order):
+    steps, (before, after) = [0, 2, 7], torch.randn(2, 3, 5, dtype=torch.float64)
+    kept, call = list(map(skipping.Kept, steps, before, after)), BlockCall(torch.ones(5, dtype=torch.float64), (), {})
+    for residual, values in ((False, after), (True, after - before)):
+        fitted = np.polyval(np.polyfit(steps[-order - 1 :], values[-order - 1 :], order), 9)
+        assert skipping.taylor(order, residual)(call, kept, 9).numpy() == pytest.approx(fitted + residual)
+
+
+def test_the_full_steps_go_where_the_error_is_least():
+    wanted = 0, 1, 3, 14
+    assert skipping.best_steps(16, 4, lambda steps: np.square(np.subtract(steps, wanted)).sum()) == wanted
+
+
+def test_a_predictor_is_trained_on_the_states_that_it_meets_itself(start_loop, teacher, prompts, tmp_path):
+    loop, met = start_loop(tmp_path, f"model.base={teacher}", prompts, "fusion.full_every=2", recipe="fusion"), []
+    model, [row] = loop.recipe.model, loop.rows["train"].read([0])
+    torch.nn.init.normal_(model.predictor.fusion["project"].weight, std=0.1)
+    with model.hf_model.register_forward_pre_hook(lambda _, __, x: met.append(x["hidden_states"]), with_kwargs=True):
+        model.outputs([model.encode(row["input"])])
+    batches, [taught] = loop.recipe._examples([row]), trajectories.compute(model, [row["input"]])
+    trained_on = sorted(x.sum().item() for batch in batches for x in batch["hidden_states"])
+    skipped = [step for step in range(4) if step not in model.sampling.schedule]
+    assert trained_on == sorted(met[step].sum().item() for step in skipped)
+    assert trained_on != sorted(taught["hidden_states"][step].sum().item() for step in skipped)
+
+
+def test_the_command_of_an_earlier_run_resumes_it_with_the_predictor_of_that_time(teacher, prompts, monkeypatch):
+    settings = load("fusion", [f"model.base={teacher}", prompts, "train.steps=2", "fusion.seeds=4"])
+    with monkeypatch.context() as earlier:
+        earlier.setattr("train.run.folder.FORMAT_VERSION", 1)
+        run = prepare_run(settings)
+    assert (prepare_run(settings).location, run.read_plan()["settings"]["train.lr"]) == (run.location, 1e-3)
+    Loop(run, Plan.from_json(run.read_plan()), Path(run.location, "data"), CpuBackend()).train({"worker": "w"})
+    model = loaded(run.location)
+    assert (model.predictor.extrapolates, list(model.sampling.schedule)) == (False, [0])
 
 
 def absent(folder):

@@ -12,7 +12,7 @@ from modeling.kinds.chat.render import Renderer, Turn
 from modeling.kinds.samples import shipped
 from train.data.chats import PairRow, read_pairs
 from train.recipes import tuning
-from train.recipes.base import DataSpec
+from train.recipes.base import DataSpec, Objective
 from train.recipes.chat.base import (
     ChatRecipe,
     assistant_turns,
@@ -36,6 +36,8 @@ def _sides(renderer: Renderer, rows: Sequence[PairRow]) -> list[list[Turn]]:
 
 
 class DpoRecipe(ChatRecipe[PairRow]):
+    objective = Objective("accuracy", higher_is_better=True)  # the loss depends on `dpo.beta`
+
     def begin(self) -> None:
         self._initial = tuning.InitialPolicy(self.tuned, self.shards)
 

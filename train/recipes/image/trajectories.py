@@ -37,7 +37,7 @@ def compute(model: ImageModel, bodies: Sequence[ImageBody], predictor: Predictor
     def predict(call: BlockCall, kept: Sequence[Kept], step: int) -> Tensor:
         assert predictor
         note("features", features := predictor.features(call, kept, step))
-        return predictor.correct(call, features)
+        return predictor.correct(call, features, [step])
 
     class Recording(Skipping):
         def __call__(self, call: BlockCall) -> Tensor:
