@@ -12,6 +12,8 @@ import typer
 
 from apps.result import Result
 from conf.errors import CheckError, InputError, shortage
+from conf.home import home
+from conf.logs import COMMAND, keep_log
 from conf.schema import Settings
 
 app = typer.Typer(
@@ -25,6 +27,10 @@ app = typer.Typer(
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
 RecipeAndOverrides = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", show_default=False)]
+Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", show_default=False)]
+OptionalId = Annotated[str | None, typer.Argument(metavar="[ID]", show_default=False)]
+All = Annotated[bool, typer.Option("--all", help="Also show the oldest.")]
+SLOW_TO_START = "run", "train", "tune", "probe", "submit", "quantize", "export", "eval", "predict", "bench", "up"
 
 
 def _settings(arguments: list[str] | None, recipe: str | None = None) -> Settings:
@@ -53,6 +59,34 @@ def train(arguments: RecipeAndOverrides = None) -> Result:
     from apps.commands import training
 
     return training.train(settings)
+
+
+@app.command()
+def tune(arguments: RecipeAndOverrides = None) -> Result:
+    """Train with several values, as in train.lr=1e-4,1e-3 or train.lr=1e-4..1e-2, and pick the best."""
+    from conf.search import Search
+
+    search = Search.of(arguments or [])
+    settings = _settings(search.common, "decision")
+    from apps.commands import tuning
+
+    return tuning.tune(settings, search)
+
+
+@app.command()
+def runs(names: Runs = None, everything: All = False) -> Result:
+    """List the training runs, or compare those that are named."""
+    from apps.commands import history
+
+    return history.compare(names) if names else history.list_runs(everything)
+
+
+@app.command()
+def prune(names: Runs = None, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False) -> Result:
+    """Say which runs no submission needs, and remove them if you agree."""
+    from apps.commands import history
+
+    return history.prune(names or [], yes)
 
 
 @app.command()
@@ -146,11 +180,32 @@ def down() -> Result:
 
 
 @app.command()
-def status() -> Result:
-    """The service's URL, and every submission."""
+def status(id: OptionalId = None, everything: All = False) -> Result:
+    """The service's URL and every submission, or one submission with its lineage."""
     from apps.commands import overview
 
-    return overview.status()
+    return overview.lineage(id) if id else overview.status(everything)
+
+
+@app.command()
+def logs(
+    id: OptionalId = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing, until Ctrl-C.")] = False,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="How many of the last lines.")] = 200,
+) -> Result:
+    """What the service and the commands have logged, or only about one submission or name."""
+    from apps.commands import logs
+
+    return logs.show(id, lines, follow)
+
+
+@app.command(hidden=True)
+def answer(model: str, overrides: Overrides = None) -> Result:
+    """Answer each line of standard input, for `seatrial.load`."""
+    settings = _settings(overrides)
+    from apps.commands import predicting
+
+    return predicting.answer_lines(model, settings)
 
 
 @app.command()
@@ -274,17 +329,21 @@ def _execute(arguments: list[str]) -> Result:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     log = logging.getLogger("seatrial")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
+    log.addHandler(terminal := logging.StreamHandler())
+    terminal.setLevel(logging.INFO)
+    keep_log(home(), COMMAND)
     log.propagate = False
 
     as_json = "--json" in sys.argv
     if as_json:  # whatever any library prints goes to standard error
         output = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
-    result = _execute([argument for argument in sys.argv[1:] if argument != "--json"])
+    arguments = [argument for argument in sys.argv[1:] if argument != "--json"]
+    if arguments and arguments[0] in SLOW_TO_START and "--help" not in arguments:
+        log.info(f"Starting seatrial {arguments[0]}.")
+    result = _execute(arguments)
     if "error" in result.data:
-        print(result.data["error"], file=sys.stderr)
+        log.error(result.data["error"])
     result.show()
     if as_json:
         print(json.dumps(result.data), file=output, flush=True)

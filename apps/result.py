@@ -1,5 +1,6 @@
 """What a command gives back: an object for programs, text for people, and an exit status."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+LISTED = 100  # rows of a long table, without --all
 PIPE_WIDTH = 200  # columns; a log file has no edge to wrap at
 
 
@@ -46,6 +48,12 @@ def _cell(value: object) -> str:
 
 def mebibytes(size: float | None) -> str | None:
     return None if size is None else f"{size / 2**20:,.0f} MiB"
+
+
+def age(since: float) -> str:
+    seconds = max(0, time.time() - since)
+    unit, size = next((x for x in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= x[1]), ("s", 1))
+    return f"{seconds // size:.0f} {unit}"
 
 
 def milliseconds(figures: Mapping[str, float], key: str) -> str | None:

@@ -2,13 +2,8 @@
 
 import re
 
-
-class InputError(Exception):
-    """Reports a user's mistake, with exit status 2. The message names the file, row or key, and the fix."""
-
-
-class CheckError(Exception):
-    """Reports a check or a stage that did not pass, with exit status 1. The message holds the figures."""
+from seatrial.errors import CheckError as CheckError
+from seatrial.errors import InputError as InputError
 
 
 class OutageError(CheckError):

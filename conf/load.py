@@ -136,6 +136,10 @@ def _check(settings: Settings) -> None:
         raise InputError(f"serve.gpus={gpus:g} is not valid: use at most 1, or a whole number with engine.name=vllm.")
     if is_relayed and settings.chat.share_base:
         raise InputError("chat.share_base=true is not valid with engine.name=vllm, which serves merged weights.")
+    if settings.quant.method == "distil" and settings.chat.share_base:
+        raise InputError("quant.method=distil is not valid with chat.share_base=true, whose base is the same for all.")
+    if settings.quant.distilled and settings.quant.method != "distil":
+        raise InputError("quant.distilled is only valid with quant.method=distil.")
     for key, text in (("template", settings.chat.template), ("reward_template", settings.chat.reward_template)):
         if text is not None and "{{" not in text:
             raise InputError(f"chat.{key} prints nothing of the messages: give the template's text, not a file's name.")

@@ -88,6 +88,7 @@ class TrainSettings:
     precision: str = fixed("auto", "`auto` is BF16 on a GPU and FP32 on a CPU.", of=("auto", "fp32", "bf16"))
     checkpoint_every: int = setting(50, "Steps between checkpoints.", 1)
     eval_every: int | None = setting(None, "Steps between figures on the validation rows. Unset: first and last.", 1)
+    report_to: str | None = setting(None, "Also log the run to `MLFLOW_TRACKING_URI`.", of=("mlflow",))
     max_failures: int = setting(3, "How often lost workers are replaced.", 0)
 
 
@@ -102,6 +103,14 @@ class DecisionSettings:
 @dataclass(frozen=True)
 class PredictSettings:
     workers: int | None = setting(None, "Processes that label a file. Unset: one for each GPU, or else node.", 1, 1024)
+
+
+@dataclass(frozen=True)
+class TuneSettings:
+    metric: str | None = setting(None, "The validation figure that ranks the trials. Unset: the recipe's own.")
+    samples: int = setting(8, "Draws from the ranges, for each point of the grid.", 1, 1000)
+    parallel: int = setting(1, "Trials that train at once.", 1, 1000)
+    stop_early: bool = setting(True, "Stop the worse half of the trials after a third of their steps.")
 
 
 @dataclass(frozen=True)
@@ -166,9 +175,9 @@ class FusionSettings:
 @dataclass(frozen=True)
 class QuantSettings:
     method: str = setting(
-        "auto", "`auto` keeps `gptq` or `search`, by held-out KL.", of=("auto", "gptq", "search", "nearest")
+        "auto", "`auto` keeps `gptq` or `search`, by held-out KL.", of=("auto", "gptq", "search", "nearest", "distil")
     )
-    calibration_tokens: int = setting(8192, "Most tokens of calibration data.", 16)
+    calibration_tokens: int = setting(8192, "Most tokens of samples, and as many of general text.", 16)
     keep_dense: tuple[str, ...] = setting((), "Layers left in BF16: names, their prefixes or glob patterns.")
     max_dense_share: float = setting(
         0.25, "Most of the weights that stay in BF16 to pass the gate; 0 for none.", 0, 0.9
@@ -176,6 +185,14 @@ class QuantSettings:
     min_agreement: float | None = setting(None, "Gate: least share of equal answers. Unset: 0.9; chat, 0.7.", 0, 1)
     max_kl: float | None = setting(None, "Gate: most mean KL from BF16, in nats. Unset: 0.1; chat, 0.3.", 0)
     min_psnr: float = setting(20.0, "Gate: least PSNR of FP4's pictures against BF16's, in dB.", 0)
+    distilled: str | None = setting(None, "A distilling run whose weights to take. Unset: the command trains one.")
+
+
+@dataclass(frozen=True)
+class DistilSettings:
+    calibration_tokens: int = fixed(32768, "Tokens on which the first codes are calibrated.", 16)
+    text_tokens: int = fixed(128, "Most tokens that the teacher writes for one row.", 2)
+    keep_dense: tuple[str, ...] = fixed((), "Layers left in BF16. `quant.method=distil` passes `quant.keep_dense` on.")
 
 
 @dataclass(frozen=True)
@@ -196,6 +213,8 @@ class EngineSettings:
 class ServeSettings:
     host: str = setting("127.0.0.1", "Address of the endpoint. Any but loopback needs `SEATRIAL_API_KEY`.")
     port: int = setting(8000, "Port of the endpoint.", 1, 65535)
+    jobs_port: int | None = setting(None, "Port of Ray's job API. Unset: 8265, or the next free one.", 1, 65535)
+    gateways: int = setting(1, "Replicas of the gateway, behind that one port.", 1, 16)
     default_model: str | None = setting(None, "What `jev-latest` means. Unset: the name deployed last.")
     allowed_folders: tuple[str, ...] = setting(
         (), "Where models submitted over HTTP may lie, besides `SEATRIAL_HOME/runs`."
@@ -298,6 +317,8 @@ class Settings:
     watch: WatchSettings = field(default_factory=WatchSettings)
     decision: DecisionSettings = field(default_factory=DecisionSettings)
     predict: PredictSettings = field(default_factory=PredictSettings)
+    distil: DistilSettings = field(default_factory=DistilSettings)
+    tune: TuneSettings = field(default_factory=TuneSettings)
 
     def with_values(self, values: Mapping[str, object]) -> "Settings":
         """Returns a copy with these dotted keys changed.

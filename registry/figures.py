@@ -52,6 +52,7 @@ class QualityFigures(TypedDict):
 
 class Figures(TypedDict, total=False):
     size_bytes: int
+    lineage: Mapping[str, object]  # the fields of `modeling.folder.lineage.Lineage`
     footprint: Mapping[str, object]  # the fields of `modeling.backends.placement.Footprint`
     shared_base: str  # the hash of the base's files, where its replicas are shared
     fidelity: Mapping[str, object]  # the fields of its kind's `Fidelity`, and how it was quantised

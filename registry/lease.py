@@ -99,3 +99,10 @@ def check_leases() -> None:
     if held := _held.get():
         with fenced(held[0].engine):
             pass
+
+
+def held_names(engine: sql.Engine, prefix: str) -> set[str]:
+    """Returns what follows `prefix` in the names of the leases that anyone holds now."""
+    query = sql.select(leases.c.name).where(leases.c.name.startswith(prefix), leases.c.expires_at >= time.time())
+    with engine.connect() as connection:
+        return {name.removeprefix(prefix) for name in connection.execute(query).scalars()}

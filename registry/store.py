@@ -1,5 +1,6 @@
 """The wanted state and its history. A status never changes without a stored reason."""
 
+import logging
 import secrets
 import time
 from collections.abc import Collection, Mapping
@@ -15,6 +16,8 @@ from registry.database import connect, insert
 from registry.lease import fenced
 from registry.submission import NEXT, Cause, Event, Status, Submission, SubmissionUpdate
 from registry.tables import entries, events, submissions, votes
+
+log = logging.getLogger("seatrial")
 
 SUBMISSION_SECTIONS = "quant", "engine", "chat", "serve", "stress", "quality", "slo", "rollout", "decision"
 
@@ -60,6 +63,12 @@ class Registry:
         """Returns the matching submissions, oldest first."""
         named = [submissions.c.name == name] if name else []
         return self._select(submissions.c.status.in_(statuses), *named, newest=newest)
+
+    def counts(self) -> dict[str, int]:
+        """Returns the number of submissions of each status."""
+        query = sql.select(submissions.c.status, sql.func.count()).group_by(submissions.c.status)
+        with self.engine.connect() as connection:
+            return dict(connection.execute(query).tuples().all())
 
     def _select(self, *conditions: sql.ColumnElement[bool], newest: int | None = None) -> list[Submission]:
         query = submissions.select().where(*conditions).order_by(submissions.c.created_at.desc()).limit(newest)
@@ -147,6 +156,14 @@ class Registry:
                 result.setdefault(name, {})[winner, loser] = count
         return result
 
+    def statuses_of_voted(self) -> dict[str, str]:
+        """Returns the status of each submission whose name has votes."""
+        query = sql.select(submissions.c.id, submissions.c.status).where(
+            submissions.c.name.in_(sql.select(votes.c.name))
+        )
+        with self.engine.connect() as connection:
+            return dict(connection.execute(query).tuples().all())
+
     def entry(self, key: str) -> Any:
         """Returns the JSON value that is stored under `key`, or None."""
         with self.engine.connect() as connection:
@@ -177,5 +194,7 @@ def _locked(connection: sql.Connection, id: str, name: str) -> Any:
 def _event(
     id: str, type: str, name: str, message: str, seconds: float | None = None, figures: Evidence | None = None
 ) -> sql.Insert:
+    if type != "stage":  # whoever runs a stage logs it
+        log.debug(f"{id}: {type} {name}: {message}")
     details = {"seconds": seconds, "figures": figures or {}, "is_unsent": type in ANNOUNCED}
     return events.insert().values(submission=id, time=time.time(), type=type, name=name, message=message, **details)

@@ -24,7 +24,9 @@ class LocalHead:
     jobs_url: str | None
 
 
-def start_local_head(scratch: str, cpus: int, object_store_bytes: int, with_job_api: bool) -> LocalHead:
+def start_local_head(
+    scratch: str, cpus: int, object_store_bytes: int, with_job_api: bool, jobs_port: int | None = None
+) -> LocalHead:
     import ray
     from ray._private import parameter
 
@@ -35,6 +37,7 @@ def start_local_head(scratch: str, cpus: int, object_store_bytes: int, with_job_
         num_cpus=cpus,
         object_store_memory=object_store_bytes,
         include_dashboard=with_job_api,
+        dashboard_port=jobs_port,
         log_to_driver=False,
         _temp_dir=scratch,
     )
@@ -76,12 +79,12 @@ def pickle_serve_defaults_once() -> None:
     AutoscalingPolicy.serialize_policy = pickle_policy_alone
 
 
-async def call_each_replica(handle: "DeploymentHandle", method: str, timeout_s: float) -> list[Any]:
+async def call_each_replica(handle: "DeploymentHandle", method: str, timeout_s: float, *arguments: object) -> list[Any]:
     """Returns the answers that came in time. Serve's own `results_async` gives none if one replica is late."""
     calls = []
     try:
         async with asyncio.timeout(timeout_s):
-            results = await handle.broadcast(method)._fetch_replica_results_async()
+            results = await handle.broadcast(method, *arguments)._fetch_replica_results_async()
             await asyncio.wait(calls := [asyncio.ensure_future(result.get_async()) for result in results])
     except TimeoutError:
         pass

@@ -1,6 +1,7 @@
 """Starts and stops the gateway and the supervisor on the connected cluster."""
 
 import ipaddress
+import logging
 import socket
 from dataclasses import asdict
 
@@ -17,6 +18,8 @@ from serve.control.supervisor import Supervisor
 from serve.gateway.access import Keys
 from serve.gateway.deployment import Gateway
 
+log = logging.getLogger("seatrial")
+
 MAX_CONNECTIONS = 2048  # requests inside the gateway, and as many again waiting for it
 
 
@@ -28,25 +31,33 @@ def check_address(settings: ServeSettings) -> None:
         raise InputError(f"serve.host={settings.host} is not valid: use an IP address.") from None
     if not address.is_loopback and not Keys.from_environment().inference:
         raise InputError(f"serve.host={settings.host} is open to other machines: set SEATRIAL_API_KEY first.")
+    check_port("serve.port", settings.host, settings.port)
+    if settings.jobs_port == settings.port:
+        raise InputError(f"serve.jobs_port={settings.port} is not valid: it is also serve.port.")
+
+
+def check_port(key: str, host: str, port: int) -> None:
     try:
-        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
-        socket.create_server((settings.host, settings.port), family=family).close()
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         problem = "is in use" if "in use" in str(error) else f"cannot be opened ({error.strerror})"
-        raise InputError(f"Port {settings.port} {problem}: free it, or set another serve.port.") from None
+        raise InputError(f"Port {port} {problem}: free it, or set another {key}.") from None
 
 
 def current() -> Service | None:
     """Returns the service on the connected cluster."""
     if GATEWAY not in applications.statuses():
         return None
-    applications.wait_for(GATEWAY, ServeSettings.start_timeout_s)
+    if not applications.has_gateway():
+        applications.wait_for(GATEWAY, ServeSettings.start_timeout_s)
     return applications.ask_gateway("service")
 
 
 def join(stores: Stores, settings: Settings, supervised: bool) -> Fleet:
     """Returns the fleet behind the running gateway, which is started if there is none."""
-    if not (service := current()):
+    is_new = not (service := current())
+    if not service:
+        log.info("Starting the gateway.")
         check_address(settings.serve)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.serve.host, settings.serve.host)
         service = Service(f"http://{f'[{host}]' if ':' in host else host}:{settings.serve.port}", flatten(settings))
@@ -56,6 +67,7 @@ def join(stores: Stores, settings: Settings, supervised: bool) -> Fleet:
             logging_config={"enable_access_log": False},
         )
         limits = {"max_ongoing_requests": MAX_CONNECTIONS, "max_queued_requests": MAX_CONNECTIONS}
+        limits |= {"num_replicas": settings.serve.gateways, "health_check_period_s": 2}
         gateway = serve.deployment(serve.ingress()(Gateway), **limits, **applications.options(resources=ON_HEAD))
         applications.launch(GATEWAY, gateway.bind(stores, service, Keys.from_environment()), "/")
     if supervised and SUPERVISOR not in applications.statuses():
@@ -64,7 +76,8 @@ def join(stores: Stores, settings: Settings, supervised: bool) -> Fleet:
         )
         applications.launch(SUPERVISOR, supervisor.bind(stores, service))
         stores.registry().set_entry("service", asdict(service))
-    applications.wait_for(GATEWAY, settings.serve.start_timeout_s)
+    if is_new:
+        applications.wait_for(GATEWAY, settings.serve.start_timeout_s)
     return Fleet(stores, service)
 
 

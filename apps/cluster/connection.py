@@ -20,8 +20,7 @@ from filelock import FileLock
 from apps.cluster.head import MARK, kill_leftovers
 from conf.errors import CheckError, InputError
 from conf.home import home
-
-log = logging.getLogger("seatrial")
+from conf.progress import heartbeat
 
 ROOT = Path(__file__).parents[2]  # holds our packages, in a checkout and in site-packages alike
 START_TIMEOUT_S = 180
@@ -88,9 +87,9 @@ def starting_alone() -> FileLock:
     return FileLock(home() / "cluster.lock")
 
 
-def start_service() -> None:
+def start_service(jobs_port: int | None = None) -> None:
     stop_service()  # what a crash left
-    _start(home() / "cluster.json", home() / "cluster.log", ends_with_parent=False)
+    _start(home() / "cluster.json", home() / "cluster.log", ends_with_parent=False, jobs_port=jobs_port)
 
 
 def stop_service() -> None:
@@ -122,7 +121,6 @@ def connected() -> Iterator[bool]:
         address = os.environ.get("RAY_ADDRESS") or ((head := service()) and head.address)
         lasting = bool(address)
         if not address:
-            log.info("Starting a Ray cluster on this machine.")
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             head, process = _start(folder / "cluster.json", folder / "cluster.log", ends_with_parent=True)
             stack.enter_context(process)
@@ -148,7 +146,10 @@ def _read(path: Path) -> Head | None:
         return None
 
 
-def _start(state_file: Path, log_file: Path, ends_with_parent: bool) -> tuple[Head, subprocess.Popen[bytes]]:
+@heartbeat("Starting a Ray cluster on this machine")
+def _start(
+    state_file: Path, log_file: Path, ends_with_parent: bool, jobs_port: int | None = None
+) -> tuple[Head, subprocess.Popen[bytes]]:
     home().mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError), open(token_file(), "x", opener=_private) as file:
         file.write(secrets.token_hex(32))
@@ -156,6 +157,8 @@ def _start(state_file: Path, log_file: Path, ends_with_parent: bool) -> tuple[He
     command = [sys.executable, "-m", "apps.cluster.head", str(state_file)]
     if ends_with_parent:
         command.append("--end-with-parent")
+    if jobs_port:
+        command.append(f"--jobs-port={jobs_port}")
     with log_file.open("wb") as output:
         process = subprocess.Popen(
             command,

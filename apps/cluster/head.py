@@ -1,9 +1,10 @@
 """The process that owns the embedded Ray cluster. When it ends, so does every process that it started.
 
-Usage: python -m apps.cluster.head STATE_FILE. With --end-with-parent it also ends when its standard input closes,
-which happens however the command that started it dies.
+With --end-with-parent it also ends when its standard input closes, which happens however the command that started it
+dies.
 """
 
+import argparse
 import contextlib
 import json
 import os
@@ -17,10 +18,13 @@ from pathlib import Path
 
 import psutil
 
+from conf.home import home
+from conf.logs import folder_in
 from serve.ray_api import start_local_head
 
 MARK = "SEATRIAL_CLUSTER"  # in the environment of each of the cluster's processes: its scratch folder
 LOGICAL_CPUS = 64  # only a scheduling limit: workers and replicas set their own thread counts
+RAYS_LOGS, RAYS_LOG_BYTES = ("serve/controller_*.log", "serve/proxy_*.log", "raylet.*", "gcs_server.*"), 1 << 20
 OBJECT_STORE_BYTES = 256 << 20  # requests and replies are small, and weights travel as files
 
 
@@ -31,7 +35,21 @@ def kill_leftovers(scratch: str) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(leftovers, timeout=0.2)
+    with contextlib.suppress(OSError):
+        _keep_rays_logs(Path(scratch))
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _keep_rays_logs(scratch: Path) -> None:
+    """Keeps the end of what Ray itself wrote about the cluster that ended last."""
+    logs, kept = scratch / "session_latest" / "logs", folder_in(home()) / "ray"
+    if logs.is_dir():
+        shutil.rmtree(kept, ignore_errors=True)
+        kept.mkdir(parents=True, exist_ok=True)
+        for path in (path for pattern in RAYS_LOGS for path in logs.glob(pattern)):
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - RAYS_LOG_BYTES))
+                (kept / path.name).write_bytes(file.read())
 
 
 def _belongs(process: psutil.Process, scratch: str) -> bool:
@@ -71,7 +89,7 @@ def _end_with_input() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main(state_file: Path, ends_with_parent: bool) -> None:
+def main(state_file: Path, ends_with_parent: bool, jobs_port: int | None) -> None:
     # Not under TMPDIR, which may be long: the paths of Ray's sockets must fit in 107 bytes.
     scratch = tempfile.mkdtemp(prefix="seatrial-", dir="/tmp")
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
@@ -93,7 +111,7 @@ def main(state_file: Path, ends_with_parent: bool) -> None:
     signal.signal(signal.SIGTERM, end)
     try:
         # A single command has no use for the job API.
-        head = start_local_head(scratch, LOGICAL_CPUS, OBJECT_STORE_BYTES, with_job_api=not ends_with_parent)
+        head = start_local_head(scratch, LOGICAL_CPUS, OBJECT_STORE_BYTES, not ends_with_parent, jobs_port)
         signal.signal(signal.SIGTERM, end)  # Ray has put its own handler in place of this one
         state = {
             "pid": os.getpid(),
@@ -112,4 +130,8 @@ def main(state_file: Path, ends_with_parent: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), "--end-with-parent" in sys.argv)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("state_file", type=Path)
+    parser.add_argument("--end-with-parent", action="store_true")
+    parser.add_argument("--jobs-port", type=int)
+    main(*vars(parser.parse_args()).values())

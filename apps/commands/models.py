@@ -7,11 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from apps import plots
+from apps.commands import distilling
 from apps.commands.naming import named_model
 from apps.result import Result, mebibytes, table
 from conf.errors import InputError
 from conf.home import home
 from conf.kinds import DEFAULT_KIND, served_kinds
+from conf.progress import heartbeat
 from conf.schema import Settings
 from load_tests.traffic.base import traffic_of
 from modeling.backends import machine
@@ -42,7 +44,11 @@ def _export(model: str, settings: Settings) -> Export:
 def quantize(model: str, out: str, settings: Settings) -> Result:
     machine.claim(settings.engine.threads)
     check_free(folder := Path(out).expanduser().absolute())
-    report = _export(model, settings).to_fp4(folder, settings.quant)
+    exporter = _export(model, settings)
+    teacher = model if settings.model.revision or not exporter.source.manifest else str(exporter.source.folder)
+    settings = distilling.with_run(teacher, exporter.source, exporter.kind, settings)
+    with heartbeat("Quantising"):
+        report = exporter.to_fp4(folder, settings.quant)
     fidelity = report.to_json()
     size = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
     figures = {key: value for key, value in fidelity.items() if not isinstance(value, dict)}

@@ -3,14 +3,16 @@
 import itertools
 import shlex
 import socket
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from rich.table import Table
 
 from apps.cluster import connection
-from apps.result import Result, mebibytes, milliseconds, table
+from apps.result import LISTED, Result, age, mebibytes, milliseconds, table
 from conf.errors import InputError
 from conf.load import walk
 from conf.schema import Settings
@@ -18,9 +20,12 @@ from load_tests.runner import LOCUSTFILE
 from registry.preferences import Preferences
 from registry.stores import Stores
 from registry.submission import Status, Submission
+from serve.policy.routing import Routes
 
 
-def submissions_table(submissions: Sequence[Submission]) -> Table:
+def submissions_table(submissions: Sequence[Submission], routes: Routes | None = None) -> Table:
+    """With `routes`, it also shows each one's share of its name's traffic, and its age."""
+
     def row(submission: Submission) -> list[object]:
         figures = submission.figures
         check, fidelity, scores = figures.get("stress"), figures.get("fidelity", {}), figures.get("quality", {})
@@ -37,6 +42,7 @@ def submissions_table(submissions: Sequence[Submission]) -> Table:
             f"{held:.3g}" if check and (held := check.get("held_rate")) is not None else None,
             check["verdict"] if check else None,
             status,
+            *((f"{routes.share(submission):.0%}", age(submission.created_at)) if routes else ()),
         ]
 
     header = (
@@ -50,6 +56,7 @@ def submissions_table(submissions: Sequence[Submission]) -> Table:
         "replies/s",
         "verdict",
         "status",
+        *(("traffic", "age") if routes else ()),
     )
     return table(header, map(row, submissions))
 
@@ -65,15 +72,37 @@ def one(submission: Submission, good: bool = True, *more: str | Table) -> Result
     return Result(submission.to_json(), display, 0 if good else 1)
 
 
-def status() -> Result:
+def lineage(id: str) -> Result:
+    registry = Stores.from_environment().registry()
+    submission, routes = registry.get(id), Routes(registry.find([Status.DEPLOYED]), None)
+    known: Mapping[str, Any] = submission.figures.get("lineage", {})
+    lines = [f"Submitted: {submission.model}"]
+    if known:
+        lines.append(f"Base: {known['base']}, at {known['base_revision']}")
+    if "run" in known:
+        changed = " ".join(f"{key}={value}" for key, value in known["changed"].items()) or "with its defaults"
+        lines += [f"Run: {known['run']}", f"Recipe: {known['settings']['recipe']} {changed}"]
+        for split, origin in known["data"].items():
+            lines.append(f"{split.capitalize()} data, {origin['rows']:,} rows, by SHA-256:")
+            lines += [f"  {digest}  {place}" for place, digest in origin["files"].items()]
+    display = [submissions_table([submission], routes), submission.flag or submission.reason, *lines]
+    return Result(_with_traffic(submission, routes), display)
+
+
+def _with_traffic(submission: Submission, routes: Routes) -> dict[str, object]:
+    return submission.to_json() | {"share": routes.share(submission), "age_s": time.time() - submission.created_at}
+
+
+def status(everything: bool = False) -> Result:
     registry = Stores.from_environment().registry()
     submissions, head = registry.find(), connection.service()
+    routes = Routes(submissions, None)
     url = (registry.entry("service") or {}).get("url")
     url = url if url and (head or connection.has_address()) and _answers(url) else None
     data: dict[str, object] = {
         "url": url,
         "locustfile": str(LOCUSTFILE),
-        "submissions": [s.to_json() for s in submissions],
+        "submissions": [_with_traffic(submission, routes) for submission in submissions],
     }
     lines = [f"The service is at {url}." if url else "The service is down: `seatrial up` starts it."]
     if url:
@@ -86,7 +115,10 @@ def status() -> Result:
         }
         lines.append(f"Ray's job API is at {head.jobs_url}, and its token in {connection.token_file()}.")
     kept = [submission for submission in submissions if submission.status != Status.TORNDOWN]
-    return Result(data, [*lines, submissions_table(kept), *reasons(kept)] if kept else lines)
+    first = 0 if everything else len(kept) - LISTED
+    shown = [s for index, s in enumerate(kept) if index >= first or s.status == Status.DEPLOYED]
+    more = [f"{len(kept) - len(shown):,} older ones are not shown: add --all."] if len(shown) < len(kept) else []
+    return Result(data, [*lines, submissions_table(shown, routes), *reasons(shown), *more] if kept else lines)
 
 
 def preferences(name: str, out: str) -> Result:

@@ -12,6 +12,7 @@ from apps.commands import overview
 from apps.result import Result, milliseconds, table
 from conf.errors import InputError
 from conf.load import flatten, override
+from conf.progress import heartbeat
 from conf.schema import Settings
 from registry.stores import Stores
 from registry.submission import Cause, Status
@@ -48,8 +49,10 @@ def up(settings: Settings) -> Result:
         with connection.starting_alone():
             if not is_lasting():
                 service.check_address(settings.serve)
+                if settings.serve.jobs_port:
+                    service.check_port("serve.jobs_port", "127.0.0.1", settings.serve.jobs_port)
                 on_failure.callback(connection.stop_service)
-                connection.start_service()
+                connection.start_service(settings.serve.jobs_port)
         with connection.connected():
             if not applications.is_supervised():  # replicas that did not start last time get a new chance
                 for submission in stores.registry().find([Status.DEPLOYED]):
@@ -68,6 +71,7 @@ def up(settings: Settings) -> Result:
     return overview.status()
 
 
+@heartbeat("Waiting for the deployed models", announce=False)
 def _wait_for_replicas(fleet: Fleet, timeout_s: float) -> None:
     """Waits until each deployed submission answers, or the supervisor has flagged or deactivated it."""
     deadline = time.monotonic() + timeout_s
@@ -145,7 +149,8 @@ def act(action: str, target: str) -> Result:
 
 
 def with_located_files(settings: Settings) -> Settings:
-    """Names `stress.inputs` and `quality.data` so that a process in another folder finds them."""
+    """Names the files of a submission's settings so that a process in another folder finds them."""
     files = {"stress.inputs": settings.stress.inputs, "quality.data": settings.quality.data}
+    files["quant.distilled"] = settings.quant.distilled
     local = {key: name for key, name in files.items() if name and "://" not in name}
     return settings.with_values({key: str(Path(name).expanduser().absolute()) for key, name in local.items()})

@@ -11,10 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from apps.cluster import connection
-from apps.commands import overview, serving, training
+from apps.commands import distilling, overview, serving, training
 from apps.result import Result
 from conf.body import Body
 from conf.errors import InputError
+from conf.progress import heartbeat
 from conf.schema import Settings
 from load_tests.inputs import check_sizes, read_inputs
 from load_tests.traffic.base import traffic_of
@@ -31,7 +32,7 @@ from serve.control.conversion import read_quality_data, served_kind
 from serve.control.fleet import Fleet
 from serve.gateway.kinds.base import defaults_of
 from train.evaluation.base import sample_inputs
-from train.launch import trainer
+from train.launch import tracking, trainer
 from train.recipes.base import recipe_named
 from train.run.folder import MODEL, RunFolder
 from train.run.plan import prepare_run
@@ -41,6 +42,7 @@ log = logging.getLogger("seatrial")
 
 def run(settings: Settings) -> Result:
     stores = Stores.from_environment()
+    tracking.check(settings)
     serving.check_address(settings)
     stores.registry()
     settings = serving.with_located_files(settings)
@@ -55,6 +57,10 @@ def run(settings: Settings) -> Result:
         trained = training.finish(folder, settings)
         fleet = service.join(stores, settings, supervised=lasting)
         model, settings = recipe_named(settings.recipe).to_submit(str(folder / MODEL), settings)
+        if "fp4" in precisions and distilling.needs_run(settings):
+            distiller = distilling.settings_of_run(model, None, str(settings.kind), settings, trains=True)
+            distilled = training.finish(prepare_run(distiller), distiller)
+            settings = settings.with_values({"quant.distilled": distilled.data["model"]})
         rows = None
         if settings.quality.data and "://" not in model:
             rows = read_quality_data(open_source(model), str(settings.kind), settings)
@@ -85,6 +91,8 @@ def submit(model: str, settings: Settings) -> Result:
         _check_files(settings, kind)
         rows = read_quality_data(source, kind, settings)
         model = str(source.folder) if Path(model).expanduser().is_dir() or settings.model.revision else model
+        if precision == "fp4":
+            settings = distilling.with_run(model, source, kind, settings)
     with serving.fleet_for(settings) as fleet:
         [submission] = _submit(fleet, model, [precision], settings, inputs, rows)
     return overview.one(submission, submission.status == Status.DEPLOYED)
@@ -98,6 +106,7 @@ def _check_files(settings: Settings, kind: str | None) -> None:
         read_inputs(settings.stress.inputs, kind)
     if kind:
         check_sizes(kind, settings.stress)
+        distilling.check(kind, settings)
 
 
 def _name_for(model: str) -> str:
@@ -136,10 +145,10 @@ def _submit(
 def _with_quality(fleet: Fleet, submissions: list[Submission], run: RunFolder) -> list[Submission]:
     """Scores the very folders that are served, on the rows that scored the trained model."""
     stored = [s for s in submissions if s.status in (Status.DEPLOYED, Status.INACTIVE)]
-    log.info("Scoring each precision.")
     folders = [functools.partial(fleet.artifacts.fetch, s.id, str(s.artifact_hash)) for s in stored]
     try:
-        scores = trainer.score(run, folders, submissions[0].settings.engine, fleet.placer)
+        with heartbeat("Scoring each precision"):
+            scores = trainer.score(run, folders, submissions[0].settings.engine, fleet.placer)
     except NoRoomError as error:
         log.warning(f"The precisions were not scored. {error}")
         return submissions

@@ -13,7 +13,7 @@ from registry.stores import Stores
 from serve.control.placement import GpuPlacer
 from train.evaluation.report import curve_table, metrics_table
 from train.launch import probe as prober
-from train.launch import trainer
+from train.launch import tracking, trainer
 from train.run.folder import MODEL, RunFolder
 from train.run.plan import prepare_run
 from train.run.records import MetricsRow
@@ -31,6 +31,7 @@ def with_trained_base(settings: Settings) -> Settings:
 
 
 def train(settings: Settings) -> Result:
+    tracking.check(settings)
     settings = with_trained_base(settings)
     run = prepare_run(settings)
     with connection.connected():

@@ -31,6 +31,7 @@ POLL_S = 0.5
 STOP_S = 30  # how long the replicas of a drained application are waited for
 RUNNING, BROKEN, DELETING = "RUNNING", "DEPLOY_FAILED", "DELETING"  # three of Serve's statuses of an application
 
+GATEWAY_ATTEMPTS = 3
 GATEWAY_TRUSTED_S = 5  # after an answer, it is taken to run without asking Serve's controller
 
 _gateway_seen_at = -math.inf
@@ -95,7 +96,7 @@ def _cause(app: ApplicationStatusOverview) -> str:
     """Returns the last line of what Serve says, which for a traceback is the error itself."""
     messages = [deployment.message for deployment in app.deployments.values() if deployment.message]
     line = "".join((messages or [app.message])[0].strip().splitlines()[-1:])
-    return re.sub(r"^conf\.errors\.\w+: ", "", line)  # our own errors are whole sentences
+    return re.sub(r"^(conf|seatrial)\.errors\.\w+: ", "", line)  # our own errors are whole sentences
 
 
 def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
@@ -111,7 +112,7 @@ def start(submission: Submission, artifacts_url: str, gpus: float) -> None:
     replica: type = Replica
     arguments: tuple[object, ...] = submission, artifacts_url
     if submission.shares_base:
-        replica, arguments = SharedReplica, (submission.kind, settings.engine, artifacts_url)
+        replica, arguments = SharedReplica, (submission.kind, settings.engine, artifacts_url, submission.application)
     elif settings.engine.name == "vllm":
         replica, arguments = RelayReplica, (*arguments, gpus)
     deployment = serve.deployment(
@@ -171,14 +172,27 @@ def is_supervised() -> bool:
 
 
 def ask_gateway(method: str, *arguments: object) -> Any:
-    """Calls a method of the gateway and returns its answer, or None if no gateway runs."""
+    """Calls a method of one of the gateway's replicas and returns its answer, or None if no gateway runs."""
     global _gateway_seen_at
-    is_trusted = time.monotonic() - _gateway_seen_at < GATEWAY_TRUSTED_S and ray.is_initialized()
-    if not is_trusted and ((app := statuses().get(GATEWAY)) is None or app.status.value != RUNNING):
-        return None
-    answer = getattr(serve.get_app_handle(GATEWAY), method).remote(*arguments).result(timeout_s=60)
-    _gateway_seen_at = time.monotonic()
-    return answer
+    for attempts_left in range(GATEWAY_ATTEMPTS - 1, -1, -1):
+        is_trusted = time.monotonic() - _gateway_seen_at < GATEWAY_TRUSTED_S and ray.is_initialized()
+        if not (is_trusted or has_gateway()):
+            return None
+        try:
+            answer = getattr(serve.get_app_handle(GATEWAY), method).remote(*arguments).result(timeout_s=60)
+        except RayActorError:  # another of its replicas may live
+            _gateway_seen_at = -math.inf
+            if not attempts_left:
+                raise
+        else:
+            _gateway_seen_at = time.monotonic()
+            return answer
+
+
+def has_gateway() -> bool:
+    """Returns whether any of its replicas runs."""
+    app = statuses().get(GATEWAY)
+    return app is not None and any(deployment.replica_states.get(RUNNING) for deployment in app.deployments.values())
 
 
 def clear_caches(ids: Collection[str]) -> None:

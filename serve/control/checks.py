@@ -19,7 +19,7 @@ from load_tests.report import Report, Sample, summarise, write_samples
 from load_tests.runner import Target, run_locust
 from load_tests.traffic.base import traffic_of
 from registry.figures import CheckFigures, Figures, IncumbentLatencies, Latencies, SweepFigures
-from registry.lease import lease
+from registry.lease import held_names, lease
 from registry.stores import Stores
 from registry.submission import Status, Submission
 from serve.control import evidence
@@ -31,6 +31,7 @@ SWEEP_ROUND_S = 5  # at least: a shorter burst fits in the queue at any rate
 SWEEP_ROUNDS, SWEEP_PRECISION = 12, 1.15
 MAX_RATE = 10_000
 BY_HAND, HANDED_IN = "by hand", "handed in"  # two origins of a check, whose load need not be the submission's own
+RUNNING = "checking/"  # begins the name of a lease
 
 
 def stress_inputs_key(id: str) -> str:
@@ -93,7 +94,7 @@ class Checks:
 
     def run(self, submission: Submission, settings: Settings, origin: str) -> Check:
         """Runs a check and records it. A deployed submission's failure is looked into before it counts."""
-        with self.alone():
+        with self._shown_as_running(submission), self.alone():
             if submission.status == Status.DEPLOYED:
                 check = self._run_in_service(submission, settings, origin)
             else:
@@ -107,9 +108,17 @@ class Checks:
             current = self._registry.get(submission.id)
             if (current.changed_at, current.checked_at) != (submission.changed_at, submission.checked_at):
                 return None
-            check = self._run_in_service(current, current.settings, "schedule")
+            with self._shown_as_running(current):
+                check = self._run_in_service(current, current.settings, "schedule")
         self.record(check, "schedule")
         return check
+
+    def _shown_as_running(self, submission: Submission) -> AbstractContextManager[bool]:
+        return lease(self._registry.engine, RUNNING + submission.id, wait=False)
+
+    def running(self) -> set[str]:
+        """Returns the ids of the submissions that are being checked, or wait for their turn, in any process."""
+        return held_names(self._registry.engine, RUNNING)
 
     def record(self, check: Check, origin: str) -> None:
         """Stores the verdict, and keeps each sample."""
@@ -138,7 +147,7 @@ class Checks:
         rate = first_rate = _rate(submission, settings)
         held, broke = 0.0, float(MAX_RATE)
         rounds: list[CheckFigures] = []
-        with self.alone():
+        with self._shown_as_running(submission), self.alone():
             while len(rounds) < SWEEP_ROUNDS and broke > SWEEP_PRECISION * held and rate >= first_rate / 4:
                 load = {
                     "stress.rate": rate,

@@ -21,6 +21,7 @@ from load_tests.traffic.base import traffic_of
 from modeling.backends import machine
 from modeling.backends.placement import FP4_SHARE, Footprint, Need
 from modeling.export.writer import Export
+from modeling.folder import lineage
 from modeling.folder.gate_rows import GateRow
 from modeling.folder.source import BASE, Source, open_source, stored_source
 from modeling.kinds.lookup import kind_named, kind_of
@@ -61,9 +62,10 @@ def convert(
 
         companions, vary = kind.companions(settings, open_companion), traffic_of(kind_name).vary
         export = Export(source, kind_name, samples, companions, shares_base, vary, settings, rows)
-        figures = Figures()
+        figures = Figures(lineage=lineage.of(source))
         if submission.precision == "fp4":
-            report = export.to_fp4(out, settings.quant)
+            distilled = settings.quant.distilled and str(open_companion(settings.quant.distilled).folder)
+            report = export.to_fp4(out, replace(settings.quant, distilled=distilled))
             figures["fidelity"], proof = report.to_json(), report.proof
         else:
             proof = export.to_bf16(out)

@@ -13,6 +13,7 @@ from conf.body import Body
 from conf.errors import CheckError, InputError
 from conf.kinds import served_kinds
 from conf.load import restore
+from conf.progress import heartbeat
 from conf.schema import Settings, StoredSettings
 from load_tests.inputs import check_sizes, read_inputs
 from load_tests.report import Sample
@@ -67,7 +68,8 @@ class Fleet:
         log.info(f"{id}: {name}")
         started, outcome = time.monotonic(), "failed"
         try:
-            yield
+            with heartbeat(f"{id}: {name}", announce=False):
+                yield
             outcome = "done"
         finally:
             self.registry.log(id, "stage", name, outcome, seconds=(seconds := time.monotonic() - started))

@@ -12,6 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from conf.body import Body
 from conf.errors import CheckError, InputError, OutageError, shortage
+from conf.home import home
+from conf.logs import keep_log
 from modeling.backends.placement import Footprint, Need, NoRoomError
 from modeling.folder.gate_rows import GateRow
 from registry.database import AWAY
@@ -155,4 +157,5 @@ def _task(
 ) -> SubmissionUpdate:
     from serve.control.conversion import convert  # only this process needs torch
 
+    keep_log(home(), submission.id)
     return convert(submission, artifacts_url, allowed, inputs, rows)

@@ -47,11 +47,11 @@ def refuse_other_origins(request: Request) -> None:
 
     Any web page can make a browser call 127.0.0.1, or point a name of its own there.
     """
-    host = request.headers.get("host", "")
-    same_origin = request.headers.get("origin", f"http://{host}") == f"http://{host}"
-    if not (
-        same_origin and _is_loopback(host) and request.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
-    ):
+    host, site = request.headers.get("host", ""), request.headers.get("sec-fetch-site", "none")
+    origin = request.headers.get("origin", f"http://{host}")
+    # A proxy on this machine has a port of its own. Only the browser knows that the page came from there too.
+    is_own = origin == f"http://{host}" or (site == "same-origin" and _is_loopback(origin.partition("://")[2]))
+    if not (is_own and _is_loopback(host) and site in ("none", "same-origin")):
         raise ApiError(403, "permission_error", "Without a key, only this machine's own page may call this route.")
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import operator
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import asdict
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -17,6 +18,7 @@ from conf.schema import Settings
 from load_tests.report import Sample
 from modeling.folder.confinement import check_path
 from modeling.folder.source import HUB_NAME
+from registry import runs
 from registry.preferences import Preferences
 from registry.store import SUBMISSION_SECTIONS
 from registry.submission import Status, Submission
@@ -30,7 +32,14 @@ from serve.policy import ratings
 
 MAX_PENDING = 32
 PRINTABLE = r"^[^\x00-\x1f]*$"
-_SERVICE_KEYS = "serve.host", "serve.port", "serve.default_model", "serve.allowed_folders"
+_SERVICE_KEYS = (
+    "serve.host",
+    "serve.port",
+    "serve.jobs_port",
+    "serve.gateways",
+    "serve.default_model",
+    "serve.allowed_folders",
+)
 
 Act = Callable[..., Awaitable[Submission]]
 ActionName = Literal["stress", "deactivate", "redeploy", "teardown", "promote", "pause", "resume"]
@@ -76,18 +85,20 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> 
 
     router, registry = APIRouter(prefix="/v1", dependencies=[Depends(authorise)]), fleet.registry
 
-    def shown(submission: Submission) -> dict[str, object]:
-        return submission.to_json() | {"share": dispatcher.routes.share(submission)}
+    def shown(submission: Submission, checking: Collection[str] = ()) -> dict[str, object]:
+        live = {"share": dispatcher.routes.share(submission), "is_checking": submission.id in checking}
+        return submission.to_json() | live
 
     @router.get("/submissions")
     def submissions(status: Status | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 200) -> Response:
         """The newest first."""
         found = registry.find([status] if status else tuple(Status), newest=limit)
-        return Json({"submissions": [shown(submission) for submission in reversed(found)]})
+        checking = fleet.checks.running()
+        return Json({"submissions": [shown(one, checking) for one in reversed(found)], "counts": registry.counts()})
 
     def confine_files(changes: Changes, settings: Settings) -> None:
         """Holds the files that a request names to the allowed folders."""
-        for key in changes.settings.keys() & {"quality.data", "stress.inputs"}:
+        for key in changes.settings.keys() & {"quality.data", "stress.inputs", "quant.distilled"}:
             if name := operator.attrgetter(key)(settings):
                 check_path(name, allowed_folders(fleet))
 
@@ -97,6 +108,8 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> 
             if model and not HUB_NAME.fullmatch(model):
                 check_path(model, allowed_folders(fleet))
         confine_files(new, settings)
+        if settings.quant.method == "distil" and new.precision == "fp4" and not settings.quant.distilled:
+            raise InputError("quant.method=distil needs training: use a command, or name a run with quant.distilled.")
         if len(registry.find([Status.PENDING])) >= MAX_PENDING:
             raise ApiError(429, "rate_limit_error", f"{MAX_PENDING} submissions are waiting.", {"Retry-After": "60"})
         return fleet.create(new.model, new.precision, settings, confined=True)
@@ -117,7 +130,8 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> 
                 example = fleet.example(id)
             except CheckError as error:
                 problem = str(error)
-        return Json(shown(found) | {"events": registry.events(id), "example": example, "artifact_error": problem})
+        more = {"events": registry.events(id), "example": example, "artifact_error": problem}
+        return Json(shown(found, fleet.checks.running()) | more)
 
     @router.post("/submissions/{id}/checks", openapi_extra=documented(HandedIn))
     async def hand_in(id: str, request: Request) -> Response:
@@ -147,6 +161,23 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> 
     @router.get("/leaderboard")
     def leaderboard() -> Response:
         """For each name, Bradley-Terry ratings on the Elo scale with 95% intervals."""
-        return Json({"names": {name: ratings.fit(tally).rows() for name, tally in registry.tallies().items()}})
+        statuses = registry.statuses_of_voted()
+        rows = {name: ratings.fit(tally).rows() for name, tally in registry.tallies().items()}
+        return Json(
+            {"names": {name: [asdict(x) | {"status": statuses.get(x.id)} for x in rows[name]] for name in rows}}
+        )
+
+    @router.get("/runs")
+    def list_runs(limit: Annotated[int, Query(ge=1, le=10_000)] = 200) -> Response:
+        """The training runs that the service's home knows, the newest first."""
+        folders = runs.folders(fleet.stores.home)
+        return Json({"runs": list(runs.summaries(folders[:limit])), "total": len(folders)})
+
+    @router.get("/runs/{name}")
+    def one_run(name: str) -> Response:
+        """With its `curves`: for the loss and each validation figure, pairs of a step and a value."""
+        if not (found := [folder for folder in runs.folders(fleet.stores.home) if folder.name == name]):
+            raise ApiError(404, "run_not_found", f"There is no run {name[:80]!r}.")
+        return Json(asdict(runs.summary(found[0])) | {"curves": runs.curves(found[0])})
 
     return router

@@ -22,6 +22,7 @@ from serve.gateway.dispatch import RETRY_AFTER, Dispatcher
 from serve.gateway.inference import inference_routes
 from serve.gateway.kinds.base import request_types
 from serve.gateway.metrics import SHOWN
+from serve.gateway.peers import Peers
 from serve.gateway.wire import ApiError, Json
 
 PAGE = Path(__file__).parent.parent / "page"
@@ -36,7 +37,7 @@ _ERRORS: dict[type[Exception], tuple[int, str]] = {
 }
 
 
-def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> FastAPI:
+def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act, peers: Peers | None = None) -> FastAPI:
     app = FastAPI(title="Seatrial", docs_url=None, redoc_url=None)  # those two pages load outside scripts
     app.include_router(inference_routes(dispatcher, fleet.registry, fleet.artifacts, keys))
     app.include_router(admin_routes(fleet, dispatcher, keys, act))
@@ -50,6 +51,8 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> Fa
     async def metrics(request: Request) -> Response:
         keys.allow_inference(request)
         submissions = None
+        if peers:
+            await peers.sync()
         with contextlib.suppress(*AWAY):
             submissions = await asyncio.to_thread(fleet.registry.find, SHOWN)
         return Response(dispatcher.metrics.render(submissions), media_type=CONTENT_TYPE_LATEST)
@@ -58,8 +61,8 @@ def create_app(fleet: Fleet, dispatcher: Dispatcher, keys: Keys, act: Act) -> Fa
         app.add_route(route, lambda _: FileResponse(path, headers=PAGE_HEADERS), include_in_schema=False)
 
     serve_file("/", PAGE / "index.html")
-    for asset in ("page.css", "page.js", "draw.js"):
-        serve_file(f"/{asset}", PAGE / asset)
+    for asset in (*PAGE.glob("*.js"), *PAGE.glob("*.css")):
+        serve_file(f"/{asset.name}", asset)
     forms = {kind: entry.form for kind, entry in kinds().items() if entry.form}
     for kind, path in forms.items():
         serve_file(f"/forms/{kind}.js", path)

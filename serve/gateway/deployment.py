@@ -13,13 +13,15 @@ from ray.serve.handle import DeploymentHandle
 
 from conf.body import Body
 from conf.errors import InputError
+from conf.logs import keep_log
 from registry.stores import Stores
 from registry.submission import Submission
-from serve.control.applications import PREFIX, SUPERVISOR
+from serve.control.applications import GATEWAY, PREFIX, SUPERVISOR
 from serve.control.fleet import Action, Fleet, Service
 from serve.gateway.access import Keys
 from serve.gateway.app import create_app
 from serve.gateway.dispatch import Dispatcher, ReplicaLostError
+from serve.gateway.peers import Peers
 from serve.ray_api import LateIngress, call_each_replica
 from serve.replica.runner import PieceOrError
 
@@ -30,30 +32,42 @@ REFRESH_S = 1.0  # a change of status is also pushed, by whoever makes it
 
 class Gateway(LateIngress):
     async def __init__(self, stores: Stores, service: Service, keys: Keys) -> None:  # type: ignore[misc]
+        keep_log(stores.home, "gateway")
         self._fleet, self._keys = Fleet(stores, service), keys
         self._dispatcher = Dispatcher(
             self._fleet.registry, self._call, self._probe, service.settings.serve.default_model
         )
         self._handles: dict[str, DeploymentHandle] = {}
+        self._peers = Peers(self._dispatcher, self._broadcast if service.settings.serve.gateways > 1 else None)
         self._following = asyncio.create_task(self._follow_registry())
         gc.freeze()
 
     def build_app(self) -> FastAPI:
-        return create_app(self._fleet, self._dispatcher, self._keys, self._act)
+        return create_app(self._fleet, self._dispatcher, self._keys, self._act, self._peers)
 
     async def service(self) -> Service:
         return self._fleet.service
 
     async def refresh(self) -> None:
-        await self._dispatcher.refresh()
+        await self._peers.everywhere("refresh")
 
     async def ask_monitor(self, method: str, *arguments: object) -> object:
-        return await getattr(self._dispatcher.monitor, method)(*arguments)
+        return await self._peers.ask_monitors(method, *arguments)
+
+    async def as_peer(self, method: str, arguments: tuple[object, ...]) -> object:
+        return await getattr(self._peers, method)(*arguments)
+
+    async def _broadcast(self, timeout_s: float, method: str, arguments: tuple[object, ...]) -> list[object]:
+        try:
+            return await call_each_replica(await self._handle(GATEWAY), "as_peer", timeout_s, method, arguments)
+        except (RayActorError, RayServeException):  # they are still starting, or one has just ended
+            return []
 
     async def _follow_registry(self) -> None:
         while True:
             try:
-                await self.refresh()
+                await self._peers.sync()
+                await self._dispatcher.refresh()
             except Exception:  # the routes last read keep serving while the database is away
                 log.exception("The registry could not be read.")
             await asyncio.sleep(REFRESH_S)

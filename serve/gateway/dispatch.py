@@ -85,6 +85,7 @@ class Dispatcher:
         self.routes = Routes(registry.find([Status.DEPLOYED]), default)
         self.monitor = Monitor(probe, lambda id: id in self.routes.by_id)
         self.metrics = Metrics(lambda: self.routes, self.monitor)
+        self.place = 0, 1  # among the gateway's live replicas: its number, and how many they are
         self._tickets = itertools.count(secrets.randbits(62))  # replicas may still hold those of an earlier gateway
         self._refreshing = asyncio.Lock()  # or an older reading could replace a newer one
 
@@ -170,7 +171,7 @@ class Dispatcher:
         """A check has a queue of its own, so that live traffic cannot make it fail, nor it live traffic."""
         id, settings, headers = submission.id, submission.settings.serve, {SUBMISSION_HEADER: submission.id}
         arrived, started, ticket = time.time(), time.perf_counter(), next(self._tickets)
-        if self.monitor.in_flight(id)[visit.is_check] >= settings.queue_limit:
+        if self.monitor.in_flight(id)[visit.is_check] >= self._part_of(settings.queue_limit):
             self._record(submission, Attempt(arrived, Fate.REFUSED, is_check=visit.is_check))
             raise ApiError(429, "rate_limit_error", f"The queue of {id} is full.", headers | RETRY_AFTER)
         fate, first_s, counts = Fate.ABANDONED, None, TokenCounts()
@@ -197,6 +198,11 @@ class Dispatcher:
                 self.metrics.count_reply(submission, visit.is_check, fate, seconds, counts)
         if piece:
             raise piece
+
+    def _part_of(self, limit: int) -> int:
+        """Divides a queue's places among the gateway's replicas. Each has at least one."""
+        number, count = self.place
+        return max(1, limit // count + (number < limit % count))
 
     def _record(self, submission: Submission, attempt: Attempt) -> None:
         self.monitor.record(submission, attempt)

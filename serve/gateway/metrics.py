@@ -1,12 +1,12 @@
 """The gateway's figures, for Prometheus. `docs/alerts.yml` has rules on them."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.metrics import MetricWrapperBase
 
 from modeling.kinds.request import TokenCounts
@@ -21,6 +21,21 @@ CLIENT_LEFT = 499
 SHOWN = Status.PENDING, Status.DEPLOYED, Status.INACTIVE, Status.FAILED
 
 Series = TypeVar("Series", bound=MetricWrapperBase)
+LOAD = "seatrial_in_flight", "seatrial_queue_depth"  # the gauges that add up over the gateway's replicas
+
+
+class SampleName(NamedTuple):
+    family: str
+    name: str
+    labels: tuple[tuple[str, str], ...]
+
+
+Counts = dict[SampleName, float]
+
+
+def _values(families: Iterable[Metric]) -> Counts:
+    samples = ((family, x) for family in families for x in family.samples if not x.name.endswith("_created"))
+    return {SampleName(family.name, x.name, tuple(x.labels.items())): x.value for family, x in samples}
 
 
 def _labels(submission: Submission | None) -> tuple[str, str, str]:
@@ -31,7 +46,7 @@ class Metrics(prometheus.registry.Collector):
     def __init__(self, routes: Callable[[], Routes], monitor: Monitor) -> None:
         self._routes, self._monitor = routes, monitor
         self._registry, self._submissions = prometheus.CollectorRegistry(), list[Submission]()
-        self._registry.register(self)
+        self.elsewhere: list[Counts] = []  # what the gateway's other replicas add
 
         def counter(name: str, text: str, *more: str) -> prometheus.Counter:
             return prometheus.Counter(f"seatrial_{name}", text, [*LABELS, "traffic", *more], registry=self._registry)
@@ -79,9 +94,28 @@ class Metrics(prometheus.registry.Collector):
             for id in self._seen.keys() - {"", *(submission.id for submission in submissions)}:
                 for metric, labels in self._seen.pop(id):
                     metric.remove(*labels)
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def counts(self) -> Counts:
+        return _values(self._registry.collect())
+
+    def load(self) -> Counts:
+        return _values(family for family in self._gauges() if family.name in LOAD)
+
+    def collect(self) -> Iterator[Metric]:
+        families = {family.name: family for family in (*self._gauges(), *self._registry.collect())}
+        if self.elsewhere:
+            totals, shown = Counter[SampleName](), {"", *(submission.id for submission in self._submissions)}
+            for counts in (_values(families.values()), *self.elsewhere):
+                totals.update(counts)
+            for family in families.values():
+                family.samples = []
+            for (family_name, name, labels), value in totals.items():
+                if dict(labels)["submission"] in shown:
+                    families[family_name].add_sample(name, dict(labels), value)
+        yield from families.values()
+
+    def _gauges(self) -> Iterator[GaugeMetricFamily]:
         routes, monitor = self._routes(), self._monitor
         gauges: dict[str, tuple[str, Callable[[Submission], float]]] = {
             "traffic_share": ("Share of its name's traffic.", routes.share),

@@ -3,7 +3,7 @@
 const SVG = "http://www.w3.org/2000/svg";
 
 export function element(tag, attributes = {}, ...children) {
-  const inSvg = ["svg", "rect", "line", "text"].includes(tag);
+  const inSvg = ["svg", "rect", "line", "text", "polyline", "circle"].includes(tag);
   const node = inSvg ? document.createElementNS(SVG, tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children);
@@ -13,8 +13,13 @@ export function element(tag, attributes = {}, ...children) {
 export const faint = (text) => element("p", { class: "faint" }, text);
 const fixed = (value, digits = 0) => (value == null ? null : value.toFixed(digits));
 export const percent = (value, digits = 1) => (value == null ? null : `${(100 * value).toFixed(digits)}%`);
-const size = (bytes) => (bytes == null ? null : `${(bytes / 2 ** 20).toFixed(0)} MiB`);
+export const size = (bytes) => (bytes == null ? null : `${(bytes / 2 ** 20).toFixed(0)} MiB`);
 const latency = (submission, key) => fixed(submission.stress?.percentiles_ms[key]);
+export function time(seconds) {
+  const date = new Date(1000 * seconds);
+  const clock = date.toLocaleTimeString([], { hourCycle: "h23" });
+  return date.toDateString() === new Date().toDateString() ? clock : `${date.toLocaleDateString()} ${clock}`;
+}
 export const badge = (word) => element("strong", { class: word }, word);
 
 export function table(header, rows) {
@@ -22,14 +27,19 @@ export function table(header, rows) {
   return element("table", {}, row(header, "th"), ...rows.map((cells) => row(cells, "td")));
 }
 
+function marks({ status, ramp, is_paused, flag, is_checking }) {
+  const isCanary = status === "deployed" && ramp < 1;
+  return [isCanary && (is_paused ? "paused" : "canary"), flag && "flagged", is_checking && "checking"].filter(Boolean);
+}
+
 export function fleet(submissions, selected) {
   if (!submissions.length) return faint("Nothing has been submitted. `seatrial run` trains and deploys a model.");
-  const link = (id) => element("a", { href: `#${id}`, ...(id === selected && { "aria-current": "true" }) }, id);
+  const link = (id) => element("a", { href: `#${id}`, "data-key": id, ...(id === selected && { "aria-current": "true" }) }, id);
   return table(
     ["Submission", "Status", "Traffic", "p50 ms", "p95 ms", "p99 ms", "Last check", "Accuracy", "Size"],
     submissions.map((s) => [
       link(s.id),
-      element("span", {}, badge(s.status), ...(s.flag ? [", ", badge("flagged")] : [])),
+      element("span", {}, badge(s.status), ...marks(s).flatMap((mark) => [", ", badge(mark)])),
       s.status === "deployed" ? percent(s.share, 0) : null,
       ...["p50", "p95", "p99"].map((key) => latency(s, key)),
       s.stress && badge(s.stress.verdict),
@@ -77,8 +87,7 @@ export function timeline(events) {
     return event.seconds == null ? event.message : `${event.message} in ${event.seconds.toFixed(1)} s`;
   };
   const rows = events.filter((event, index) => !isOver(event, index)).reverse();
-  const time = (event) => new Date(1000 * event.time).toLocaleTimeString([], { hourCycle: "h23" });
-  return table(["Time", "Event", ""], rows.map((event) => [time(event), badge(event.name), what(event)]));
+  return table(["Time", "Event", ""], rows.map((event) => [time(event.time), badge(event.name), what(event)]));
 }
 
 export function precisions(chosen, submissions) {
@@ -97,11 +106,26 @@ export function precisions(chosen, submissions) {
   return table(["", "BF16", "FP4"], cells.filter(([, bf16, fp4]) => bf16 ?? fp4));
 }
 
+export function gate(figures) {
+  if (!figures) return faint("It had no incumbent and no quality.min to be held against.");
+  const rows = [["This one", percent(figures.score)], [figures.incumbent, percent(figures.incumbent_score)]].filter(([, score]) => score);
+  const scores = rows.length ? [table(["", `${figures.measure}, on ${figures.rows} rows`], rows)] : [];
+  return element("div", {}, element("p", {}, badge(figures.verdict), `: ${figures.reason}.`), ...scores);
+}
+
+export function lineage(known) {
+  if (!known) return faint("Nothing is recorded.");
+  const changed = Object.entries(known.changed ?? {}).map(([key, value]) => `${key}=${value}`);
+  const files = Object.entries(known.data ?? {}).flatMap(([split, { files }]) => Object.entries(files).map(([place, hash]) => [split, `${place}, SHA-256 ${hash}`]));
+  const made = known.run ? [["run", known.run], ["recipe", [known.settings.recipe, ...changed].join(" ")]] : [];
+  const rows = [["base", `${known.base}, at ${known.base_revision}`], ...made, ...files];
+  return element("dl", {}, ...rows.flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]));
+}
+
 export function leaderboard(names) {
-  const rows = Object.values(names).flat();
-  if (!rows.length) return faint("No votes yet.");
-  return table(
-    ["Submission", "Rating", "95% interval", "Votes", "Thumbs up"],
-    rows.map((r) => [r.id, fixed(r.rating), `${fixed(r.low)} to ${fixed(r.high)}`, r.votes, percent(r.thumbs_up_rate, 0)]),
-  );
+  if (!Object.keys(names).length) return faint("No votes yet.");
+  const who = (r) => element("span", {}, r.id, ...(r.status === "deployed" ? [] : [", ", badge(r.status)]));
+  const row = (r) => [who(r), fixed(r.rating), `${fixed(r.low)} to ${fixed(r.high)}`, r.votes, percent(r.thumbs_up_rate, 0)];
+  const header = ["Submission", "Rating", "95% interval", "Votes", "Thumbs up"];
+  return Object.entries(names).flatMap(([name, rows]) => [element("h3", {}, name), table(header, rows.map(row))]);
 }

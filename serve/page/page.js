@@ -1,135 +1,68 @@
-// Talks to the gateway, and keeps the page current.
+// Keeps the page current, and says when it cannot.
 
+import { api, KeyError, setKey } from "./api.js";
+import * as asking from "./asking.js";
+import { showDetail } from "./detail.js";
 import * as draw from "./draw.js";
 import forms from "./forms.js"; // by kind; the gateway writes this module from the table of kinds
+import { refreshRuns } from "./runs.js";
+import { $, handle, show } from "./view.js";
 
 const REFRESH_MS = 2000;
-const ACTIONS = {
-  stress: ["Stress check", ["deployed", "inactive"]],
-  deactivate: ["Deactivate", ["deployed"]],
-  redeploy: ["Redeploy", ["inactive"]],
-  teardown: ["Tear down", ["deployed", "inactive", "failed"]],
-};
+let latest = 0; // of overlapping refreshes, only the last one to start may draw
 
-const $ = (id) => document.getElementById(id);
-const [firstForm] = Object.values(forms);
-const busy = new Set(); // submissions with an action under way
-const drawn = new Map();
-let exampleOf = null;
-let kinds = {}; // of the names and ids that can be asked
+const selectedId = () => location.hash.slice(1);
 
-async function api(path, body) {
-  const key = sessionStorage.getItem("key");
-  const response = await fetch(`v1/${path}`, {
-    method: body ? "POST" : "GET",
-    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
-    body: body && JSON.stringify(body),
-  });
-  const reply = await response.json();
-  if (response.ok) return reply;
-  if (response.status === 401 || response.status === 403) $("key-form").hidden = false;
-  throw new Error(reply.error?.message ?? reply.detail.message ?? reply.detail.map((fault) => fault.msg).join("; "));
-}
-
-function notify(message, source) {
-  Object.assign($("notice"), { textContent: message, hidden: !message }).dataset.source = source;
-}
-
-// Redrawing only what changed keeps focus, selections and scroll positions.
-function show(id, data, make) {
-  const key = JSON.stringify(data);
-  if (drawn.get(id) !== key) $(id).replaceChildren(...[make()].flat());
-  drawn.set(id, key);
-}
-
-function handle(target, type, work) {
-  target.addEventListener(type, async (event) => {
-    event.preventDefault();
-    notify("", "user");
-    await work(event).catch((error) => notify(error.message, "user"));
-    await refresh();
-  });
-}
-
-function actionButton(submission, action) {
-  const [label, statuses] = ACTIONS[action];
-  const button = draw.element("button", {}, label);
-  button.disabled = busy.has(submission.id) || !statuses.includes(submission.status);
-  handle(button, "click", async () => {
-    if (action === "teardown" && !confirm(`Remove the stored model of ${submission.id} for good?`)) return;
-    busy.add(submission.id);
-    refresh();
-    await api(`submissions/${submission.id}/${action}`, {}).finally(() => busy.delete(submission.id));
-  });
-  return button;
-}
-
-function showDetail(submission, submissions) {
-  const { id, status, events, example } = submission;
-  $("detail").hidden = false;
-  show("title", [id, status], () => [`${id} · `, draw.badge(status)]);
-  $("reason").textContent = submission.flag ?? submission.reason;
-  show("actions", [id, status, busy.has(id)], () => Object.keys(ACTIONS).map((a) => actionButton(submission, a)));
-  show("latency", [submission.stress], () => draw.percentiles(submission.stress));
-  show("timeline", events, () => draw.timeline(events));
-  show("precisions", [id, submissions], () => draw.precisions(submission, submissions));
-  if (example && exampleOf !== id) {
-    exampleOf = id;
-    const { text = "", questions } = forms[submission.kind]?.example(example) ?? {};
-    $("state").value = typeof text === "string" ? text : JSON.stringify(text);
-    if (questions) $("questions").value = JSON.stringify(questions, null, 1);
-    if (status === "deployed") $("model").value = id;
-  }
+async function load() {
+  const paths = ["submissions", "submissions?status=deployed&limit=10000", "leaderboard"];
+  const [newest, { submissions: live }, { names }] = await Promise.all(paths.map((path) => api(path)));
+  const submissions = [...new Map([...live, ...newest.submissions].map((s) => [s.id, s])).values()];
+  submissions.sort((a, b) => b.created_at - a.created_at);
+  const first = live[0] ?? submissions[0];
+  if (!selectedId() && first) history.replaceState(null, "", `#${first.id}`); // so the selection never moves by itself
+  const unknown = (error) => (error.status === 404 ? null : Promise.reject(error));
+  const selected = selectedId() && (await api(`submissions/${encodeURIComponent(selectedId())}`).catch(unknown));
+  return { submissions, live, names, selected, total: Object.values(newest.counts).reduce((a, b) => a + b, 0) };
 }
 
 async function refresh() {
+  const mine = ++latest;
   try {
-    const [{ submissions }, { names }] = await Promise.all([api("submissions"), api("leaderboard")]);
-    const live = submissions.filter((s) => s.status === "deployed");
-    const selected = submissions.find((s) => `#${s.id}` === location.hash) ?? live[0] ?? submissions[0];
-    const models = [...new Set(live.map((s) => s.name)), ...live.map((s) => s.id)];
-    const chosen = $("model").value;
-    kinds = Object.fromEntries(live.flatMap((s) => [[s.name, s.kind], [s.id, s.kind]]));
-    $("summary").textContent = `${live.length} of ${submissions.length} submissions deployed`;
+    const { submissions, live, names, selected, total } = await load();
+    if (mine !== latest) return;
+    const older = total > submissions.length ? `; the table leaves out ${total - submissions.length} older ones` : "";
+    $("summary").textContent = `${live.length} of ${total} submissions deployed${older}`;
     show("fleet", [submissions, selected?.id], () => draw.fleet(submissions, selected?.id));
     show("leaderboard", names, () => draw.leaderboard(names));
-    show("model", models, () => models.map((m) => new Option(m, m, false, m === chosen)));
-    if (selected) showDetail(await api(`submissions/${selected.id}`), submissions);
-    $("asking").hidden = !forms[kinds[$("model").value]]?.questions;
-    if ($("notice").dataset.source === "refresh") notify("", "refresh");
+    $("detail").hidden = !selected;
+    if (selected) showDetail(selected, submissions);
+    asking.offer(live, selected);
+    report(null);
+    refreshRuns();
   } catch (error) {
-    notify(error.message, "refresh");
+    if (mine === latest) report(error);
   }
 }
 
-handle($("try"), "submit", async () => {
-  const model = $("model").value;
-  const form = forms[kinds[model]] ?? firstForm; // with no model to ask, the gateway says so
-  const reply = await api(form.route, { model, ...form.request($("state").value, $("questions").value) });
-  const thumbs = Object.entries({ up: "Good answer", down: "Bad answer" }).map(([thumb, label]) => {
-    const button = draw.element("button", {}, label);
-    handle(button, "click", async () => {
-      await api("feedback", { request_id: reply.x_request_id, thumb });
-      for (const other of thumbs) other.disabled = other === button;
-    });
-    return button;
-  });
-  $("answers").replaceChildren(form.show(reply), ...thumbs);
-});
+function report(error) {
+  const needsKey = error instanceof KeyError;
+  const stale = error && !needsKey ? " What you see may be old, and actions are off until it is back." : "";
+  Object.assign($("notice"), { textContent: error ? error.message + stale : "", hidden: !error });
+  $("controls").disabled = Boolean(error);
+  if (needsKey || !error) $("key-form").hidden = !needsKey;
+}
 
-handle($("submit"), "submit", async (event) => {
+handle($("submit"), "submit", "submit-message", async (event) => {
   const fields = Object.fromEntries(new FormData(event.target));
   location.hash = (await api("submissions", { ...fields, kind: fields.kind || null })).id;
+  event.target.reset(); // an empty form cannot be sent a second time
 });
 
-handle($("key-form"), "submit", async () => {
-  sessionStorage.setItem("key", $("key").value);
-  $("key-form").hidden = true;
-});
+handle($("key-form"), "submit", "notice", async () => setKey($("key").value));
 
-$("questions").value = JSON.stringify(firstForm.questions, null, 1);
 $("submit").elements.kind.append(...Object.keys(forms).map((kind) => new Option(kind)));
-addEventListener("hashchange", refresh);
+for (const type of ["hashchange", "changed"]) addEventListener(type, refresh);
+document.addEventListener("visibilitychange", refresh);
 for (;;) {
   if (!document.hidden) await refresh();
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));

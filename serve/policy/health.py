@@ -1,5 +1,6 @@
 """Whether a submission answers: from the fate of each request, and from a probe of its replicas every second."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -77,3 +78,15 @@ class Health:
         if attempt.fate == Fate.REFUSED and not attempt.is_check:
             return replace(self, refused_at=attempt.time)
         return self
+
+
+def pooled(views: Sequence[Health]) -> Health:
+    """Returns what several gateways know together. One that reaches the replicas shows that they are up."""
+    informed = [view for view in views if view.has_answered] or views
+    return Health(
+        has_answered=any(view.has_answered for view in views),
+        missed_probes=min(view.missed_probes for view in informed),
+        failures=sum(view.failures for view in views),
+        next_trial_at=max(view.next_trial_at for view in views),
+        refused_at=max(view.refused_at for view in views),
+    )

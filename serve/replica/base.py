@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
 from conf.body import Body
+from conf.home import home
+from conf.logs import keep_log
 from modeling.folder.gate_rows import GateRow
 from registry.submission import Submission
 from serve.replica.compute import ComputeThread
@@ -16,7 +18,8 @@ from serve.replica.runner import ModelRunner, PieceOrError
 class BaseReplica(ABC):
     """A request names its submission only where replicas are shared. Its `ticket` is the gateway's number for it."""
 
-    def _start_computing(self, threads: int | None) -> None:
+    def _start_computing(self, threads: int | None, application: str) -> None:
+        keep_log(home(), application)
         self._compute, self._tickets = ComputeThread(threads), set[int]()
 
     @abstractmethod

@@ -12,7 +12,7 @@ from serve.replica.runner import ModelRunner, runner_for
 
 class Replica(BaseReplica):
     async def __init__(self, submission: Submission, artifacts_url: str) -> None:  # type: ignore[misc]
-        self._start_computing(submission.settings.engine.threads)
+        self._start_computing(submission.settings.engine.threads, submission.application)
         compute = self._compute
         model, source = await compute.run(load, submission, Artifacts(artifacts_url), compute)
         self._runner = runner_for(

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class SharedReplica(BaseReplica):
     """Any member may be torn down, so a replica starts empty, and loads a member when it first hears of it."""
 
-    async def __init__(self, kind: str, engine: EngineSettings, artifacts_url: str) -> None:  # type: ignore[misc]
-        self._start_computing(engine.threads)
+    async def __init__(self, kind: str, engine: EngineSettings, artifacts_url: str, application: str = "base") -> None:  # type: ignore[misc]
+        self._start_computing(engine.threads, application)
         self._artifacts = Artifacts(artifacts_url)
         self._runners: dict[str, asyncio.Task[ModelRunner]] = {}
         self._streamers: MutableMapping[Engine, Streamer] = weakref.WeakValueDictionary()

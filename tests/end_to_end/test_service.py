@@ -3,9 +3,12 @@
 import json
 import shutil
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from load_tests.report import summarise
 from tests.support import servers, tiny
@@ -26,7 +29,9 @@ def service(tmp_path_factory, base):
     add_the_users_own_files(folder)
     (environment := folder / "my env").symlink_to(BIN.parent)
     seatrial = Seatrial(folder, program=(environment / "bin/python", BIN / "seatrial"))
-    with seatrial.up(*BRIEF_CHECK, "watch.period_s=null", f"serve.allowed_folders=[{base}]") as running:
+    with seatrial.up(
+        *BRIEF_CHECK, "watch.period_s=null", "serve.gateways=2", f"serve.allowed_folders=[{base}]"
+    ) as running:
         yield running
 
 
@@ -98,6 +103,33 @@ def test_chat_models_on_one_base_share_a_replica_stream_and_leave_one_by_one(ser
     assert text("bot") == before
     service.http.post(f"/v1/submissions/{second.id}/teardown").raise_for_status()
     servers.eventually(lambda: not service.replicas(first.application), 30)
+
+
+@pytest.mark.drill
+def test_a_killed_gateway_fails_no_later_request_and_both_are_counted(service, line):
+    id = line[1]["fp4"]
+
+    def answered():
+        families = text_string_to_metric_families(service.http.get("/metrics").text)
+        wanted = {"submission": id, "traffic": "live", "status": "200"}.items()
+        return sum(
+            x.value
+            for f in families
+            for x in f.samples
+            if x.name == "seatrial_requests_total" and wanted <= x.labels.items()
+        )
+
+    def ask_many():
+        with ThreadPoolExecutor(6) as pool:
+            return set(pool.map(lambda _: service.ask(id).status_code, range(60)))
+
+    before, (victim, _) = answered(), service.processes("ServeReplica:seatrial-gateway")
+    assert (ask_many(), [answered() - before for _ in range(6)]) == ({200}, [60] * 6)
+    time.sleep(1.5)  # in which each has heard the other's counts
+    victim.kill()
+    assert (ask_many(), answered() - before) == ({200}, 120)
+    assert service("stress", id)["stress"]["verdict"] == "pass"
+    servers.eventually(lambda: len(service.processes("ServeReplica:seatrial-gateway")) == 2)
 
 
 @pytest.mark.drill

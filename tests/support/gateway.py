@@ -34,6 +34,7 @@ class Gateway:
         self.kind = source.manifest.kind if (source := open_source(folder)).manifest else kind
         self.model, self._host = self._load(source), None
         self.dispatcher = Dispatcher(self.registry, self._call, self._probe, None)
+        self.peers = None
         self.before_answer = lambda id: asyncio.sleep(0)  # a test puts its faults here
         self.frozen, self._tickets = set(), set()  # the submissions that answer no probe
 
@@ -75,7 +76,7 @@ class Gateway:
 
     @contextlib.contextmanager
     def serving(self):
-        app = create_app(self.fleet, self.dispatcher, Keys.from_environment(), self._act)
+        app = create_app(self.fleet, self.dispatcher, Keys.from_environment(), self._act, self.peers)
         with servers.http(app) as self.url, httpx.Client(base_url=self.url, timeout=60) as self.http:
             yield self
         self.model = self._host = None  # the application outlives the test, and a chat model's cache is large

@@ -124,6 +124,31 @@ def http(app):
         thread.join()
 
 
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log error.log;
+events {}
+http {
+    access_log off;
+    %s
+    server { listen 127.0.0.1:%d; location /team/models/ { proxy_pass %s/; } }
+}
+"""
+
+
+@contextlib.contextmanager
+def proxy(upstream):
+    """Yields the URL at which nginx, with its defaults, serves `upstream` under a prefix."""
+    nginx, port = program("nginx", TOOLS.parent / "sbin", "/usr/sbin"), free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = "".join(
+            f"{use}_temp_path {folder}/{use};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        Path(folder, "nginx.conf").write_text(NGINX % (paths, port, upstream))
+        with running([nginx, "-p", folder, "-c", "nginx.conf", "-e", "error.log"]):
+            eventually(lambda: socket.create_connection(("127.0.0.1", port)).close() or 1, 30, [OSError])
+            yield f"http://127.0.0.1:{port}/team/models/"
+
+
 @contextlib.contextmanager
 def webhook():
     """Yields a receiver. It keeps the JSON that it takes in `heard`, and answers with its `status`."""

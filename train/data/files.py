@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import hashlib
 import re
 import tempfile
 import zlib
@@ -15,6 +16,7 @@ from urllib.parse import urlsplit
 import fsspec
 
 from conf.errors import InputError
+from modeling.folder.manifest import sha256
 
 JSON = ".jsonl", ".ndjson", ".json"
 FORMATS = *JSON, ".parquet", ".xlsx", ".csv", ".tsv"  # of the files that count as shards in a folder
@@ -58,6 +60,23 @@ class DataFile:
             found = [replace(self, name=str(path), path=path) for path in _matches(self.path)]
         return sorted(found, key=lambda shard: re.sub(r"\d+", lambda digits: digits[0].zfill(20), shard.name))
 
+    def hashes(self) -> dict[str, str]:
+        """Returns the plain SHA-256 of each file, by its place.
+
+        A folder of pictures gets one: that of the lines which `sha256sum` prints for its files, in sorted order.
+        """
+        place = public(self.name)
+        if self.path.is_dir():
+            files = sorted(path for path in self.path.rglob("*") if path.is_file())
+            if not any(
+                DataFile("", x).format in FORMATS and x.stem != "metadata" for x in files if x.parent == self.path
+            ):
+                lines = b"".join(f"{sha256(x)}  ".encode() + bytes(x.relative_to(self.path)) + b"\n" for x in files)
+                return {place: hashlib.sha256(lines).hexdigest()}
+        if "://" not in self.name:
+            return {str(shard.path.absolute()): sha256(shard.path) for shard in self.shards()}
+        return {place if x is self else f"{place} ({x.path.name})": sha256(x.path) for x in self.shards()}
+
     def _check_alike(self, shards: list["DataFile"]) -> None:
         if not shards:
             raise InputError(f"{self.name} holds no {', '.join(FORMATS)} file.")
@@ -80,6 +99,14 @@ class DataFile:
                 f"{self.name} is not {self.encoding.upper()}: save it as UTF-8 ('CSV UTF-8' in Excel), "
                 "or name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16."
             ) from None
+
+
+def public(name: str) -> str:
+    """Returns a file's whole path, or its URL without a password or a signed query."""
+    if "://" not in name:
+        return str(Path(name).expanduser().absolute())
+    parts = urlsplit(name)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
 
 
 def _matches(pattern: Path) -> list[Path]:

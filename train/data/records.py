@@ -75,10 +75,10 @@ def read_cells(file: DataFile, columns: Collection[str]) -> Iterator[tuple[Recor
             raise InputError(f"{shard.name} is a {shard.format} file: {mend}.")
         with shard.open() as data:
             for place, cells in _rows(shard, data, columns):
-                yield _record(shard, place, cells), cells
+                yield record_of(shard, place, cells), cells
 
 
-def _record(file: DataFile, place: str, cells: Cells) -> Record:
+def record_of(file: DataFile, place: str, cells: Cells) -> Record:
     record = Record(file.name, place, fills_nulls=file.format == ".parquet")
     for name, value in cells:
         if not (key := column_key(name)):

@@ -59,6 +59,7 @@ class Staged:
     hash: str = ""  # of the rows, so the same however the file was saved
     too_long: int = 0  # rows left out
     too_long_lines: list[int] = field(default_factory=list)  # the first few of them
+    files: dict[str, str] = field(default_factory=dict)  # as `DataFile.hashes` gives them
 
 
 def by_input(encode: Callable[[Body], Encoded]) -> Measure[Row]:
@@ -104,6 +105,7 @@ def stage(
 
     with fetched(name, encoding) as file:
         _write(checked(file), target)
+        staged.files = file.hashes()
     if not staged.rows:
         cause = f"all {staged.too_long} are longer than the model takes" if staged.too_long else "it has none"
         raise InputError(f"{name} gives no rows: {cause}.")

@@ -28,6 +28,7 @@ class Labeller(ABC, Generic[EncodedT, ReplyT]):
     """Needs no weights."""
 
     columns: Collection[str]  # by which a table's header is recognised
+    text_column: str = "text"  # for a text that comes without a row
 
     @abstractmethod
     def request(self, record: Record, number: int) -> Body:
@@ -44,6 +45,7 @@ class Labeller(ABC, Generic[EncodedT, ReplyT]):
 class DecisionLabeller(Labeller[EncodedDecision, DecisionReply]):
     def __init__(self, source: Source, settings: Settings) -> None:
         self._trained, self._given = Trained.of(source.folder), settings.data.text_column
+        self.text_column = self._given or self.text_column
         named = filter(None, (self._given, self._trained.text_column))
         self.columns = *map(column_key, named), *decisions.TEXT_COLUMNS, *decisions.PICTURE_COLUMNS, "questions"
 
@@ -77,6 +79,7 @@ class DecisionLabeller(Labeller[EncodedDecision, DecisionReply]):
 class ChatLabeller(Labeller[ChatRequest, ChatPiece]):
     def __init__(self, source: Source, settings: Settings) -> None:
         self._column, self._seed = settings.data.text_column, settings.train.seed
+        self.text_column = self._column or "prompt"
         self.columns = *map(column_key, filter(None, [self._column])), *chats.COLUMNS
 
     def request(self, record: Record, number: int) -> Body:

@@ -135,7 +135,9 @@ def _probe(full: Plan, staged: Path, location: str, report: ProbeReport, placer:
 
 
 def _short_plan(full: Plan, longest: Rows[Row], folder: Path) -> Plan:
-    train = replace(full.settings.train, steps=STEPS, warmup=0, delay=0, head_warmup=None, head_delay=0, patience=0)
+    train = replace(
+        full.settings.train, steps=STEPS, warmup=0, delay=0, head_warmup=None, head_delay=0, patience=0, report_to=None
+    )
     settings = replace(full.settings, train=train)
     folder.mkdir()
     parts = {"train": longest, "validation": longest.select(range(min(4, len(longest))))}

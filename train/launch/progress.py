@@ -40,6 +40,13 @@ class _Tail:
         return rows
 
 
+def _silent_phase(run: RunFolder, recent: deque[MetricsRow], steps: int) -> str:
+    if not recent:
+        return "measuring the untrained model" if run.read_log(WORKERS) else "starting the workers"
+    step = recent[-1]["global_step"]
+    return "measuring and saving the model" if step == steps else f"working after step {step}"
+
+
 @contextmanager
 def following(run: RunFolder, steps: int) -> Iterator[None]:
     console, done, tail = Console(stderr=True), threading.Event(), _Tail(run)
@@ -59,6 +66,9 @@ def following(run: RunFolder, steps: int) -> Iterator[None]:
                     for key in row.keys() - {"global_step"}:
                         curves.add_scalar(key, row[key], drawn)
             if not rows:
+                if bar.disable and not finished and time.monotonic() - logged > LOG_EVERY_S:
+                    console.print(f"train: {_silent_phase(run, recent, steps)}", highlight=False)
+                    logged = time.monotonic()
                 continue
             step, loss = recent[-1]["global_step"], recent[-1]["loss"]
             left = timedelta(seconds=round((steps - step) * statistics.fmean(row["seconds"] for row in recent)))

@@ -20,6 +20,9 @@ import ray.train.torch
 import torch
 
 from conf.errors import CheckError, InputError, shortage
+from conf.home import home
+from conf.logs import keep_log
+from conf.progress import heartbeat
 from conf.schema import EngineSettings
 from modeling.backends import machine
 from modeling.backends.placement import Placer
@@ -28,7 +31,7 @@ from modeling.export.reload import check_reload
 from modeling.folder.source import stored_source
 from modeling.kinds.lookup import kind_of, load_model
 from train import distributed
-from train.launch import sizing
+from train.launch import sizing, tracking
 from train.launch.progress import following
 from train.loop.step import Loop
 from train.recipes.base import recipe_named
@@ -53,14 +56,15 @@ class WorkConfig(TypedDict):
 
 def train(run: RunFolder, placer: Placer) -> RunResult:
     """Finishes the run, from wherever it stands. Returns its result."""
-    with only_trainer(run):
+    with only_trainer(run), tracking.reporting(run):
         if not run.read(files.RESULT):
             fit(run, placer)
         if problems := audit(run).problems:
             raise CheckError(f"The run in {run.location} failed its audit. {problems[0]}")
         gpus = sizing.reserve_inference(Plan.from_json(run.read(files.PLAN)), "the reload check", placer)
         trained = RunResult.from_json(run.read(files.RESULT))
-        difference = _in_fresh_process(lambda: _reload(run, trained.activations), gpus)
+        with heartbeat("Reloading the saved model"):
+            difference = _in_fresh_process(lambda: _reload(run, trained.activations), gpus)
         result = replace(trained, reload_difference=difference)
         run.write(files.RESULT, result.to_json())
     return result
@@ -91,7 +95,7 @@ def fit(run: RunFolder, placer: Placer, pause_at: int | None = None) -> None:
     )
     try:
         with following(run, plan.steps):
-            _off_the_main_thread(trainer.fit)
+            off_the_main_thread(trainer.fit)
     except ray.train.TrainingFailedError as error:
         if not run.read(files.ERROR):
             if not (cause := shortage(error)):
@@ -114,9 +118,9 @@ def _collectives(gpus: float) -> str:
     return "nccl" if gpus and torch.distributed.is_nccl_available() else "gloo"
 
 
-def _off_the_main_thread(work: Callable[[], object]) -> None:
+def off_the_main_thread(work: Callable[[], T]) -> T:
     """Runs `work` on another thread. On the main one, Ray Train would take over Ctrl-C and report it as a failure."""
-    outcome: Future[object] = Future()
+    outcome: Future[T] = Future()
 
     def run() -> None:
         try:
@@ -125,7 +129,7 @@ def _off_the_main_thread(work: Callable[[], object]) -> None:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    outcome.result()
+    return outcome.result()
 
 
 def _work(config: WorkConfig) -> None:
@@ -134,6 +138,7 @@ def _work(config: WorkConfig) -> None:
         raise InputError(f"A worker cannot see {run.location}: set out to a shared folder or an s3:// URL.")
     if run.read(files.ERROR):  # Ray Train has replaced the workers after `_give_up`
         return
+    keep_log(home(), "trainer")
     machine.claim(max(1, machine.cores() // ray.train.get_context().get_local_world_size()))
     worker: Worker = {
         "worker": context.get_worker_id(),
@@ -150,6 +155,7 @@ def _work(config: WorkConfig) -> None:
         _give_up(run, str(error), is_bad_input=isinstance(error, InputError))
     except Exception as error:
         if not (message := shortage(error)):
+            log.exception(f"A worker of {run.location} failed.")
             raise
         _give_up(run, message, is_bad_input=False)
 
@@ -195,7 +201,7 @@ def _reload(run: RunFolder, activations: str) -> float:
 
 
 def _in_fresh_process(work: Callable[[], T], gpus: float) -> T:
-    @ray.remote(max_calls=1, num_cpus=0, num_gpus=gpus)
+    @ray.remote(max_calls=1, num_cpus=0, num_gpus=gpus, scheduling_strategy="DEFAULT")  # not a trial's own resources
     def task() -> T:
         machine.claim()
         return work()

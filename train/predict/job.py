@@ -18,7 +18,7 @@ from conf.errors import InputError
 from conf.load import flatten
 from modeling.folder.manifest import sha256
 from train.data.files import Cells, Damaged, DataFile
-from train.data.records import Record, read_cells
+from train.data.records import Record, read_cells, record_of
 from train.data.tables import column_key
 from train.evaluation.base import evaluator_of
 from train.evaluation.labelling import Labeller
@@ -101,6 +101,12 @@ def _survey(file: DataFile, labeller: Labeller) -> tuple[dict[Column, int], int]
     if not has_request:
         raise InputError(first_fault or f"{file.name} gives no rows: it has none.")
     return columns, total
+
+
+def question_of(labeller: Labeller, row: dict[str, object] | str, number: int) -> Question:
+    """Returns what a row asks that comes from no file. A text alone stands in the column that the model reads."""
+    cells: Cells = [(labeller.text_column, row)] if isinstance(row, str) else list(row.items())
+    return _question(labeller, record_of(DataFile("The input", Path()), f"row {number}", cells), cells, number)
 
 
 def _question(labeller: Labeller, record: Record, cells: Cells, number: int) -> Question:

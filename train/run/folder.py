@@ -12,11 +12,12 @@ from upath import UPath
 
 from conf.errors import InputError
 from conf.transfer import upload
+from registry import runs
 from train.run.records import StoredPlan
 
 FORMAT_VERSION = 3  # from 2 on, rows are held out by their hash; from 3 on, a decision head is shaped by its rows
-PLAN, RESULT, ERROR = "run.json", "result.json", "error.json"
-METRICS, RECEIPTS, WORKERS = "metrics.jsonl", "receipts.jsonl", "workers.jsonl"
+PLAN, RESULT, ERROR, METRICS = runs.PLAN, runs.RESULT, runs.ERROR, runs.METRICS
+RECEIPTS, WORKERS = "receipts.jsonl", "workers.jsonl"
 DATA, CHECKPOINTS, MODEL, TENSORBOARD = "data", "checkpoints", "model", "tensorboard"
 CONTENTS = RESULT, ERROR, METRICS, RECEIPTS, WORKERS, DATA, CHECKPOINTS, MODEL, TENSORBOARD
 

@@ -14,11 +14,15 @@ import numpy as np
 from conf.errors import InputError
 from conf.home import home
 from conf.load import flatten, restore, walk
-from conf.migrations import UNHASHED, original_key
+from conf.migrations import EARLIER_DEFAULTS, UNHASHED, original_key
+from conf.progress import heartbeat
 from conf.schema import Settings, StoredSettings
+from modeling.folder.lineage import Lineage
 from modeling.folder.manifest import sha256
 from modeling.folder.source import ADAPTER_WEIGHTS, Source, open_source
 from modeling.kinds.lookup import kind_named
+from registry import runs
+from train.data.files import public
 from train.data.order import hold_out, hold_out_at_random
 from train.data.staging import Row, Rows, RowT, Staged, stage
 from train.recipes.base import DataSpec, recipe_named
@@ -41,6 +45,7 @@ class Plan:
     groups: tuple[str, ...]  # the parameter groups that are trained
     resizable: bool = False  # the user set neither the batch size nor the steps
     format_version: int = files.FORMAT_VERSION  # a run keeps the one that it began with, and with it its split
+    changed: StoredSettings = field(default_factory=dict)
     defaults: StoredSettings = field(default_factory=dict)  # its recipe's, until they are filled in
 
     @property
@@ -55,13 +60,15 @@ class Plan:
             "data": {split: asdict(staged) for split, staged in self.data.items()},
             "groups": list(self.groups),
             "resizable": self.resizable,
+            "changed": self.changed,
         }
 
     @classmethod
     def from_json(cls, stored: StoredPlan) -> "Plan":
         data = {split: Staged(**staged) for split, staged in stored["data"].items()}
         groups, resizable = tuple(stored["groups"]), stored.get("resizable", False)
-        return cls(restore(stored["settings"]), data, groups, resizable, stored["format_version"])
+        changed = stored.get("changed", runs.changes(stored["settings"]))
+        return cls(restore(stored["settings"]), data, groups, resizable, stored["format_version"], changed)
 
     def resized(self, batch_size: int, steps: int) -> "Plan":
         return replace(self, settings=self.settings.with_values({"train.batch_size": batch_size, "train.steps": steps}))
@@ -86,6 +93,18 @@ class Plan:
         values = {original_key(key): value for key, value in fixed if (key, value) not in UNHASHED.items()}
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:10]
 
+    def lineage(self, run: str) -> Lineage:
+        settings = runs.training_settings(flatten(self.settings))
+        places = {f"data.{split}": public(str(settings[f"data.{split}"])) for split in self.data}
+        return Lineage(
+            base=self.settings.model.base,
+            base_revision=str(self.settings.model.revision),
+            run=run,
+            settings=settings | places,
+            changed=self.changed,
+            data={split: {"rows": staged.rows, "files": staged.files} for split, staged in self.data.items()},
+        )
+
     def splits(self, folder: Path) -> dict[str, Rows[Row]]:
         """Returns the training, validation and (if any) test rows of the files staged in `folder`."""
         rows = {split: Rows[Row](folder / f"{split}.arrow") for split in self.data}
@@ -104,9 +123,10 @@ def make_plan(settings: Settings, folder: Path) -> Plan:
     return _with_length(_unsized_plan(settings, folder), folder)
 
 
+@heartbeat("Reading the data")
 def _unsized_plan(settings: Settings, folder: Path) -> Plan:
     recipe, base = recipe_named(settings.recipe), open_source(settings.model.base, settings.model.revision)
-    settings = recipe.locate_files(settings)
+    changed, settings = runs.changes(flatten(settings)), recipe.locate_files(settings)
     spec = recipe.data_spec(settings, base)
     if settings.data.train is None:
         settings = _with_sample(settings, spec)
@@ -118,7 +138,14 @@ def _unsized_plan(settings: Settings, folder: Path) -> Plan:
         split: stage(name, spec.read, spec.measure, folder / f"{split}.arrow", subject, data.encoding)
         for split, name in names.items()
     }
-    plan = Plan(settings, staged, spec.groups, resizable=not (train.batch_size or train.steps), defaults=spec.defaults)
+    plan = Plan(
+        settings,
+        staged,
+        spec.groups,
+        resizable=not (train.batch_size or train.steps),
+        changed=changed,
+        defaults=spec.defaults,
+    )
     rows = plan.splits(folder)
     if not len(rows["train"]):
         raise InputError(f"{data.train} has one row, and validation needs it: add more rows.")
@@ -155,6 +182,9 @@ def _with_length(plan: Plan, folder: Path) -> Plan:
     """Fills in the rate, the batch size, the epochs and the steps that the user has left open."""
     given, defaults = flatten(plan.settings), USUAL | (plan.defaults if plan.format_version >= 3 else {})
     settings = plan.settings.with_values({key: value for key, value in defaults.items() if given[key] is None})
+    if plan.format_version < 3:
+        earlier = EARLIER_DEFAULTS.get(settings.recipe, {})
+        settings = settings.with_values({key: value for key, value in earlier.items() if key not in plan.changed})
     rows = plan.splits(folder)["train"]
     fitting = int(np.clip(round(STEP_TOKENS / rows.column("tokens").mean()), *STEP_ROWS))
     batch_size = min(settings.train.batch_size or fitting, len(rows))
@@ -174,6 +204,8 @@ def prepare_run(settings: Settings) -> RunFolder:
             if (stored := run.read_plan()) and stored["format_version"] == version:
                 break
         open_run(run, plan, Path(scratch))
+    if run.is_local:
+        runs.note(home(), Path(run.location))
     return run
 
 

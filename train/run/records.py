@@ -14,6 +14,7 @@ class StoredPlan(TypedDict):
     data: dict[str, dict[str, Any]]  # for each split, the fields of `train.data.staging.Staged`
     groups: list[str]
     resizable: NotRequired[bool]
+    changed: NotRequired[StoredSettings]  # as the user gave them, where they differ from the recipe's
 
 
 class Worker(TypedDict):

@@ -167,7 +167,8 @@ def _event(data: bytes | memoryview) -> bytes:
 
 class _Events(StreamingResponse):
     def __init__(self, events: AsyncGenerator[bytes, None], answer: Answer[ChatPiece], headers: dict[str, str]) -> None:
-        super().__init__(events, headers=headers | {"Cache-Control": "no-cache"}, media_type="text/event-stream")
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # nginx would hold the events back
+        super().__init__(events, headers=headers | unbuffered, media_type="text/event-stream")
         self._generators = answer.rest, events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

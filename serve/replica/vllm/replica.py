@@ -24,7 +24,8 @@ class RelayReplica(BaseReplica):
     """It lives and dies with its child. The gateway takes the requests of a replica that has died to another."""
 
     async def __init__(self, submission: Submission, artifacts_url: str, gpus: float) -> None:  # type: ignore[misc]
-        self._start_computing(None)  # nothing computes on that thread, which would take memory on the GPU
+        # Nothing computes on that thread, which would take memory on the GPU.
+        self._start_computing(None, submission.application)
         source = await asyncio.to_thread(fetch, submission, Artifacts(artifacts_url))
         self._vllm, self._missed_looks = VllmProcess(source.folder, gpus), 0
         try:
