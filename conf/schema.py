@@ -64,7 +64,7 @@ class DataSettings:
 @dataclass(frozen=True)
 class TrainSettings:
     steps: int | None = fixed(None, "Optimizer steps. Unset: as many as `train.epochs` takes.", 1)
-    epochs: float | None = fixed(None, "Passes over the rows. Unset: 2, more on an encoder, 1 over a sample.", 1e-3)
+    epochs: float | None = fixed(None, "Passes over the rows. Unset: 2, 3 on a small encoder, 1 over a sample.", 1e-3)
     batch_size: int = fixed(0, "Rows in a step, over all workers. 0: what suits the device.", 0)
     micro_batch_size: int | None = fixed(None, "Most rows in one forward pass; gradients accumulate.", 1)
     lr: float | None = fixed(None, "Peak learning rate of the adapter or the blocks. Unset: by recipe and base.", 0)

@@ -85,7 +85,7 @@ def lineage(id: str) -> Result:
         for split, origin in known["data"].items():
             lines.append(f"{split.capitalize()} data, {origin['rows']:,} rows, by SHA-256:")
             lines += [f"  {digest}  {place}" for place, digest in origin["files"].items()]
-    display = [submissions_table([submission], routes), submission.flag or submission.reason, *lines]
+    display: list[str | Table] = [submissions_table([submission], routes), submission.flag or submission.reason, *lines]
     return Result(_with_traffic(submission, routes), display)
 
 

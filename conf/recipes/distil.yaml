@@ -2,4 +2,4 @@
 recipe: distil
 model: {full: true}
 data: {holdout: 0.2}
-train: {steps: 14, batch_size: 8, lr: 0.012, warmup: 0.05, weight_decay: 0, patience: 1000}
+train: {steps: 7, batch_size: 8, lr: 0.012, warmup: 0.05, weight_decay: 0, patience: 1000}

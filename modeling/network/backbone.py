@@ -157,7 +157,8 @@ class Backbone(nn.Module):
 
     def _by_length(self, paths: Sequence[Path]) -> Hidden:
         """Computes each different path once, with little padding."""
-        distinct, parts, rows = sorted(set(paths), key=lambda path: (len(path), path)), [], {}
+        distinct = sorted(set(paths), key=lambda path: (len(path), path))
+        parts, rows = list[Tensor](), dict[Path, np.ndarray]()
         for start, stop in length_groups([len(path) for path in distinct], PASS_TOKENS):
             part, offset = self._padded(distinct[start:stop], loops=False), sum(map(len, parts))
             rows |= {path: offset + row for path, row in zip(distinct[start:stop], part.rows, strict=True)}

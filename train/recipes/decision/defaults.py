@@ -14,7 +14,7 @@ def defaults_for(config: PreTrainedConfig) -> StoredSettings:
     width = getattr(config.get_text_config(), "hidden_size", DECODER_WIDTH)
     if not is_encoder(config):
         return {"train.lr": _narrowed(DECODER_RATE, DECODER_WIDTH, width)}
-    epochs = 4.0 if width <= ENCODER_WIDTH else 3.0
+    epochs = 3.0 if width <= ENCODER_WIDTH else 2.0
     return {"train.lr": _narrowed(ENCODER_RATE, ENCODER_WIDTH, width), "train.epochs": epochs, "train.patience": 2}
 
 
