@@ -46,6 +46,11 @@ def test_a_model_folder_gives_the_outputs_that_it_recorded(folder):
     assert check_reload(Path(folder), "fp32") < 1e-4
 
 
+@pytest.mark.parametrize("unpacked", ["format-1-fusion", "format-3-fusion"], indirect=True)
+def test_a_stored_predictor_draws_what_it_drew():
+    assert check_reload(Path("predictor"), "fp32") < 1e-4
+
+
 def test_a_stored_decision_model_knows_its_questions_and_answers_them_as_it_did():
     [example, *_] = (source := open_source("joint")).manifest.examples
     model = load_model(source, "decision", uncached("fp32"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import secrets
 import shlex
@@ -17,6 +18,8 @@ from pathlib import Path
 import aiohttp
 
 from conf.errors import CheckError
+
+log = logging.getLogger("seatrial")
 
 PROGRAM, OPTIONS = "SEATRIAL_VLLM", "SEATRIAL_VLLM_OPTIONS"  # only the environment may name what is run
 MODEL_NAME = "model"
@@ -111,3 +114,4 @@ class VllmProcess:
             for line in lines:
                 self._last_lines.append(line.strip())
                 print(f"vllm: {line}", end="", file=sys.stderr)
+                log.debug(f"vllm: {line.rstrip()}")
