@@ -8,7 +8,7 @@ RENAMED: dict[str, str] = {}  # old key -> the key that replaced it, oldest firs
 BEFORE_THE_KEY: dict[str, object] = {"chat.repetition_penalty": 1.0}
 # With these values, settings that were added later leave the name of a run's folder as it was.
 UNHASHED: dict[str, object] = {"decision.prompt": "auto", "train.average": None, "train.patience": None}
-UNHASHED |= {"distil.calibration_tokens": 32768, "distil.text_tokens": 128, "distil.keep_dense": []}
+UNHASHED |= {"distil.calibration_tokens": 24576, "distil.text_tokens": 128, "distil.keep_dense": []}
 # The defaults of a recipe before format 3, by which its command finds and resumes a run of that time.
 EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
     "fusion": {"train.batch_size": 64, "train.head_lr": 2e-3, "train.lr": 1e-3}

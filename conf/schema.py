@@ -190,7 +190,7 @@ class QuantSettings:
 
 @dataclass(frozen=True)
 class DistilSettings:
-    calibration_tokens: int = fixed(32768, "Tokens on which the first codes are calibrated.", 16)
+    calibration_tokens: int = fixed(24576, "Tokens on which the first codes are calibrated.", 16)
     text_tokens: int = fixed(128, "Most tokens that the teacher writes for one row.", 2)
     keep_dense: tuple[str, ...] = fixed((), "Layers left in BF16. `quant.method=distil` passes `quant.keep_dense` on.")
 

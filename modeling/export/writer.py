@@ -164,7 +164,7 @@ class Export:
         """Takes only the FP4 matrices of the distilling run. All else is the source's, as the gate's BF16 model is."""
         if not settings.distilled:
             raise InputError("quant.method=distil needs training: use a command, or name a run with quant.distilled.")
-        stored = linears(self._kind.stored(open_source(settings.distilled)))
+        stored = linears(self._kind.stored(distilled := open_source(settings.distilled)))
         weights = {name: layer.fp4 for name, layer in stored.items() if isinstance(layer, StoredFP4)}
         hf_model, unstorable = self._kind.quantizable(source)
         left_dense, own = dense_layers(hf_model, settings.keep_dense, unstorable), linears(hf_model)
@@ -172,7 +172,8 @@ class Export:
             raise InputError(f"quant.distilled={settings.distilled} is not an FP4 form of this model: distil it anew.")
         weights = {name: weight for name, weight in weights.items() if name not in left_dense}
         self._kind.write(source, self._kind.stored(source), weights, folder)
-        return Quantized(weights, Quantization("distil", {}, 0, left_dense))
+        tokens = lineage.of(distilled).get("settings", {}).get("distil.calibration_tokens")
+        return Quantized(weights, Quantization("distil", {}, tokens if isinstance(tokens, int) else 0, left_dense))
 
     def _quantize(self, dense: Model, source: Source, folder: Path, settings: QuantSettings) -> Quantized:
         kind, backend = self._kind, default_backend()

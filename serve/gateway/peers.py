@@ -12,6 +12,7 @@ from serve.gateway.metrics import Counts
 from serve.policy import health
 
 SYNC_S, ANSWER_S = 0.5, 5.0  # how long the slowest replica is waited for; a probe alone may take two seconds
+SILENCE_S = 3.0  # after which a replica's places in the queues go to the others. A busy one may miss a round.
 
 # Calls a method of `Peers` on every replica, this one too, and returns the answers that came within the time.
 Broadcast = Callable[[float, str, tuple[object, ...]], Awaitable[list[Any]]]
@@ -42,6 +43,7 @@ class Peers:
         """Without `broadcast`, this replica is the only one."""
         self._dispatcher, self._broadcast, self._id = dispatcher, broadcast, secrets.token_hex(8)
         self._counts: dict[str, tuple[float, Counts]] = {}  # those of a replica that has ended stay, so no sum falls
+        self._heard_at: dict[str, float] = {}
 
     async def everywhere(self, method: str, *arguments: object, timeout_s: float = ANSWER_S) -> list[Any]:
         answers = await self._broadcast(timeout_s, method, arguments) if self._broadcast else []
@@ -69,4 +71,6 @@ class Peers:
             if gateway != self._id and as_of > self._counts.get(gateway, (0, {}))[0]:
                 self._counts[gateway] = as_of, counts
         self._dispatcher.metrics.elsewhere = [*(x for _, x in self._counts.values()), *(x.load for x in others)]
-        self._dispatcher.place = sum(report.gateway < self._id for report in others), len(others) + 1
+        self._heard_at |= {report.gateway: time.monotonic() for report in others}
+        living = [gateway for gateway, heard_at in self._heard_at.items() if time.monotonic() - heard_at < SILENCE_S]
+        self._dispatcher.place = sum(gateway < self._id for gateway in living), len(living) + 1

@@ -42,7 +42,7 @@ class _Tail:
 
 def _silent_phase(run: RunFolder, recent: deque[MetricsRow], steps: int) -> str:
     if not recent:
-        return "measuring the untrained model" if run.read_log(WORKERS) else "starting the workers"
+        return "preparing and measuring the untrained model" if run.read_log(WORKERS) else "starting the workers"
     step = recent[-1]["global_step"]
     return "measuring and saving the model" if step == steps else f"working after step {step}"
 

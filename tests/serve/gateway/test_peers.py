@@ -31,12 +31,13 @@ def ask(gateway):
     return gateway.http.post("/v1/systemone", json=tiny.REQUESTS[0] | {"model": "tickets"}).status_code
 
 
-def test_metrics_and_attempts_count_both_and_no_count_falls_when_one_ends(pair):
+def test_metrics_and_attempts_count_both_and_no_count_falls_when_one_ends(pair, monkeypatch):
     first, second, living, id = pair
     assert [ask(gateway) for gateway in (first, second, second)] == [200] * 3
     assert len(asyncio.run(first.peers.ask_monitors("attempts", id, 0))) == 3
     assert [gateway.metric("seatrial_requests_total", status="200") for gateway in (first, second)] == [3, 3]
     living.remove(second.peers)
+    monkeypatch.setattr("serve.gateway.peers.SILENCE_S", 0)
     ask(first)
     assert first.metric("seatrial_request_seconds_bucket", le="+Inf") == 4
     assert first.dispatcher.place == (0, 1)

@@ -73,7 +73,7 @@ class ChatDistilRecipe(DistilRecipe):
 
     def student(self, network: Network, source: Source) -> ChatModel:
         head = OutputLayer(network.hf_model, network.backbone.backend, uncached("fp32"), plain=network.is_plain)
-        return ChatModel(network, head, source, ChatSettings(cache_mb=1), uncached("fp32"))
+        return ChatModel(network, head, source, ChatSettings(), uncached("fp32"))
 
     def complete(self, batch: list[Row]) -> list[Row]:
         """A training row's text depends on its position alone, and a validation row's on its request."""
