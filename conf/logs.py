@@ -60,13 +60,15 @@ class _File(RotatingFileHandler):
 
 
 def keep_log(home: Path, source: str) -> None:
-    """From now on, stores what Seatrial and Ray Serve log in this process, and the stack of a crash."""
+    """From now on, stores what Seatrial logs in this process, Ray Serve's warnings, and the stack of a crash."""
     ours = logging.getLogger("seatrial")
     if not any(isinstance(handler, _File) for handler in ours.handlers):
         handler = _File(folder_in(home) / f"{source}.{os.getpid()}-{secrets.token_hex(2)}.log", source)
         ours.setLevel(logging.DEBUG)
         ours.addHandler(handler)
         if source != COMMAND:
+            # Below warnings, Serve has a line for each request and probe.
+            handler.addFilter(lambda record: record.name == ours.name or record.levelno >= logging.WARNING)
             logging.getLogger("ray.serve").addHandler(handler)
             ours.debug(f"Started as process {os.getpid()}.")
 

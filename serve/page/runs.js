@@ -22,7 +22,7 @@ function row(run) {
 }
 
 function curves(run) {
-  const shown = Object.entries(run.curves).filter(([name, points]) => points.length > 1 || name === "loss");
+  const shown = Object.entries(run.curves).filter(([name, points]) => name === "loss" || points.some(([, y]) => y !== points[0][1]));
   if (!shown.length) return faint(`${run.name} has made no step.`);
   return shown.map(([name, points]) => element("div", {}, lines({ [name]: points }, `${name} of ${run.name}`, (step) => `step ${step}`)));
 }

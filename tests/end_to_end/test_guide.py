@@ -67,3 +67,4 @@ def test_the_guide_leads_from_a_table_to_a_replaced_model_and_back(tmp_path, bas
     assert {run["run"] + "/model" for run in seatrial("runs")["runs"]} == {first.model, second.model}
     lines = seatrial("logs", second.id)["lines"]  # after `down`
     assert any(f" {second.id}: Started as process" in line for line in lines)
+    assert not [line for line in lines if "/v1/systemone" in line]

@@ -1,5 +1,7 @@
 """Runs several runs as the trials of Ray Tune, whose scheduler stops the poor ones early."""
 
+import contextlib
+import io
 import logging
 import math
 import os
@@ -73,7 +75,8 @@ def run_trials(
             ),
             run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[Listener()]),
         )
-        results = trainer.off_the_main_thread(tuner.fit)
+        with contextlib.redirect_stdout(io.StringIO()):  # even with verbose=0, Tune prints its scratch folders
+            results = trainer.off_the_main_thread(tuner.fit)
     for result in (result for result in results if result.error):
         outcomes[result.config["number"]] = Outcome(FAILED, {}, str(result.error).strip().splitlines()[-1])
     return [outcomes[number] for number in range(len(runs))]
