@@ -27,6 +27,7 @@ async function load() {
 
 async function refresh() {
   const mine = ++latest;
+  refreshRuns();
   try {
     const { submissions, live, names, selected, total } = await load();
     if (mine !== latest) return;
@@ -38,7 +39,6 @@ async function refresh() {
     if (selected) showDetail(selected, submissions);
     asking.offer(live, selected);
     report(null);
-    refreshRuns();
   } catch (error) {
     if (mine === latest) report(error);
   }

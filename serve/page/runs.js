@@ -39,6 +39,7 @@ export async function refreshRuns() {
     const run = chosen && (await api(`runs/${encodeURIComponent(chosen)}`));
     if (run?.name === chosen) show("curves", [chosen, run?.curves], () => (run ? curves(run) : []));
   } catch (error) {
+    askedAt = -Infinity;
     show("runs", error.message, () => faint(error.message));
   }
 }
