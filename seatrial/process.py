@@ -22,6 +22,8 @@ Location = str | os.PathLike[str]
 Json = dict[str, Any]
 
 STOP_S = 60
+# A notebook's kernel sets FORCE_COLOR, and each frame of a progress bar would become a line.
+PLAIN_TEXT = {"PYTHONIOENCODING": "utf-8", "TTY_COMPATIBLE": "0"}
 
 
 def overrides(settings: Settings | None) -> list[str]:
@@ -43,7 +45,7 @@ class Command:
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "seatrial", *arguments],  # -P keeps the user's folder off the import path
-            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+            env=os.environ | PLAIN_TEXT,
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,

@@ -56,7 +56,7 @@ def following(run: RunFolder, steps: int) -> Iterator[None]:
 
     def follow(curves: SummaryWriter) -> None:
         recent: deque[MetricsRow] = deque(maxlen=20)
-        logged, drawn, finished = 0.0, 0, False
+        logged, heard, drawn, finished = 0.0, 0.0, 0, False
         while not finished:
             finished = done.wait(POLL_S)
             for row in (rows := tail()):
@@ -66,10 +66,11 @@ def following(run: RunFolder, steps: int) -> Iterator[None]:
                     for key in row.keys() - {"global_step"}:
                         curves.add_scalar(key, row[key], drawn)
             if not rows:
-                if bar.disable and not finished and time.monotonic() - logged > LOG_EVERY_S:
+                if bar.disable and not finished and time.monotonic() - heard > LOG_EVERY_S:
                     console.print(f"train: {_silent_phase(run, recent, steps)}", highlight=False)
-                    logged = time.monotonic()
+                    heard = time.monotonic()
                 continue
+            heard = time.monotonic()
             step, loss = recent[-1]["global_step"], recent[-1]["loss"]
             left = timedelta(seconds=round((steps - step) * statistics.fmean(row["seconds"] for row in recent)))
             bar.update(task, completed=step, description=f"loss {loss:.3f}, {left} left")
