@@ -17,7 +17,7 @@ test: quick
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -m 'slow and not extended' --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 
 drills: install
 	$(BIN)/pytest -m 'drill or extended'

@@ -13,7 +13,7 @@ from seatrial.__main__ import ROOT
 from tests.support import servers, tiny
 from tests.support.command import BIN, BRIEF_CHECK, LOOSE_GATE, Seatrial
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.DOTALL)
 
 

@@ -70,7 +70,8 @@ def work(rank, root):
         shutil.copy(root / "ddp-resumed/checkpoints/step-000000002.safetensors", root / "earlier/checkpoints")
     dist.barrier()
     open_loop(root / "earlier").train({"worker": f"w{rank}"})
-    dist.destroy_process_group()
+    dist.barrier()  # the first worker is still saving
+    os._exit(0)  # FSDP keeps gloo's threads alive, and they can abort an interpreter that is shutting down
 
 
 @pytest.fixture(scope="module")

@@ -126,7 +126,7 @@ def test_fusion_learns_while_its_blocks_wait_and_logs_the_published_fields(start
     assert row["loss"] == pytest.approx(row["flow_mse"] + 0.1 * row["hidden_mse"])
     assert metrics["loss"] < 0.8 * metrics["before"]["loss"]
     assert (audit(run).problems, check_reload(tmp_path / "model", "fp32") < 1e-4) == ([], True)
-    report = evaluation.evaluate(str(tmp_path / "model"), load(None)).data
+    report = evaluation.evaluate(str(tmp_path / "model"), load(None, ["engine.threads=1"])).data
     assert {row["method"] for row in report["methods"]} > {"teacher", "fewer steps", "predictor", "reuse", "taylor 2"}
     assert report["metrics"]["error_against_taylor"] < 1
 
