@@ -25,6 +25,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+
+def _not_a_setting(out: str) -> str:
+    from conf.load import is_override
+
+    if is_override(out):
+        raise InputError(f"'{out}' is a setting: name the place to write to before it, or write ./{out}.")
+    return out
+
+
+Out = Annotated[str, typer.Argument(callback=_not_a_setting)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
 RecipeAndOverrides = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", show_default=False)]
 Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", show_default=False)]
@@ -127,7 +137,7 @@ def evaluate(model: str, overrides: Overrides = None) -> Result:
 
 
 @app.command()
-def predict(model: str, file: str, out: str, overrides: Overrides = None) -> Result:
+def predict(model: str, file: str, out: Out, overrides: Overrides = None) -> Result:
     """Write FILE to OUT with the model's answers beside each row. The same command resumes."""
     settings = _settings(overrides)
     from apps.commands import predicting
@@ -136,7 +146,7 @@ def predict(model: str, file: str, out: str, overrides: Overrides = None) -> Res
 
 
 @app.command()
-def quantize(model: str, out: str, overrides: Overrides = None) -> Result:
+def quantize(model: str, out: Out, overrides: Overrides = None) -> Result:
     """Write the FP4 folder, if it passes the fidelity gate."""
     settings = _settings(overrides)
     from apps.commands import models
@@ -145,7 +155,7 @@ def quantize(model: str, out: str, overrides: Overrides = None) -> Result:
 
 
 @app.command()
-def export(model: str, out: str, overrides: Overrides = None) -> Result:
+def export(model: str, out: Out, overrides: Overrides = None) -> Result:
     """Write the BF16 folder, with the adapter merged into its base."""
     settings = _settings(overrides)
     from apps.commands import models
@@ -282,7 +292,7 @@ def rollback(name: str) -> Result:
 
 
 @app.command()
-def preferences(name: str, out: str) -> Result:
+def preferences(name: str, out: Out) -> Result:
     """Write the preference votes on a chat model's replies, as training data for `dpo` and `reward`."""
     from apps.commands import overview
 

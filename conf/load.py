@@ -59,6 +59,11 @@ def override(settings: Settings, overrides: Sequence[str]) -> Settings:
     return restore(values)
 
 
+def is_override(text: str) -> bool:
+    key, equals, _ = text.partition("=")
+    return bool(equals) and current_key(key.strip()) in _DEFAULTS
+
+
 def load(recipe: str | None, overrides: Sequence[str] = ()) -> Settings:
     """Returns checked settings.
 

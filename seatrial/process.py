@@ -7,6 +7,7 @@ changing a notebook's kernel.
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -36,8 +37,8 @@ def overrides(settings: Settings | None) -> list[str]:
 
 
 def operand(location: Location) -> str:
-    """Returns a path or a name in a form that cannot be taken for an option."""
-    return str(Path(name).absolute()) if (name := os.fspath(location)).startswith("-") else name
+    """Returns a path or a name in a form that cannot be taken for an option or a setting."""
+    return str(Path(name).absolute()) if re.match(r"-|[\w.]+=", name := os.fspath(location)) else name
 
 
 class Command:

@@ -35,6 +35,16 @@ def test_mistakes_end_with_one_line_and_status_2_before_any_training(command, ba
             assert message in result.data["error"]
 
 
+def test_a_setting_is_not_taken_for_the_place_to_write_to(command, trained, tickets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, *rest in (("quantize", "kind=chat"), ("export", "out=bf16"), ("predict", tickets, "engine.threads=1")):
+        result = command(name, trained / "model", *rest)
+        assert (result.exit_status, "is a setting" in result.data["error"]) == (2, True)
+    assert not list(tmp_path.glob("*=*"))
+    assert command("export", trained / "model", "day=monday").exit_status == 0
+    assert (tmp_path / "day=monday/config.json").exists()
+
+
 def test_help_imports_no_heavy_library():
     code = "import sys, apps.cli, apps.cluster.connection; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
