@@ -1,19 +1,17 @@
 """Kills at many moments, on real clusters."""
 
 import json
-import os
 import random
 import signal
 import time
 
 import pytest
-import torch
 
 from conf.load import load
 from modeling.backends import machine
-from tests.support import servers
+from tests.support import servers, workers
 from tests.support.command import BRIEF_CHECK, Seatrial
-from tests.train.loop.test_parallel import open_loop
+from tests.support.workers import FSDP, FULL
 from train.run.plan import prepare_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.drill]
@@ -34,12 +32,15 @@ def steps_made(run):
     return len((run / "metrics.jsonl").read_bytes().splitlines()) if (run / "metrics.jsonl").exists() else 0
 
 
-def train_unbroken(rank, out):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(max(1, machine.cores() // 2))  # as each of two workers does
-    torch.distributed.init_process_group("gloo", f"file://{out}/rendezvous", rank=rank, world_size=2)
-    open_loop(out).train({"worker": f"w{rank}"})
-    torch.distributed.destroy_process_group()
+def unbroken_weights(recipe, settings, out):
+    prepare_run(load(recipe, [*settings, f"out={out}"]))
+    workers.on_two(workers.train, out, out / "home", threads=max(1, machine.cores() // 2))  # as Ray's workers have
+    return workers.weights(out)
+
+
+def kill_a_worker(seatrial, run, chance):
+    pid = json.loads(chance.choice((run / "workers.jsonl").read_text().splitlines()))["pid"]
+    next(process for process in seatrial.processes() if process.pid == pid).kill()
 
 
 def test_a_killed_worker_a_killed_command_and_ctrl_c_change_no_bit_and_leave_no_process(seatrial, training, tmp_path):
@@ -52,8 +53,7 @@ def test_a_killed_worker_a_killed_command_and_ctrl_c_change_no_bit_and_leave_no_
 
     command = seatrial.start("train", *settings, f"out={run}")
     wait_for(10)
-    pid = json.loads(moments.choice((run / "workers.jsonl").read_text().splitlines()))["pid"]
-    next(process for process in seatrial.processes() if process.pid == pid).kill()
+    kill_a_worker(seatrial, run, moments)
     for step, number, status in ((30, signal.SIGKILL, -signal.SIGKILL), (60, signal.SIGINT, 130)):
         wait_for(step)
         command.send_signal(number)
@@ -64,11 +64,25 @@ def test_a_killed_worker_a_killed_command_and_ctrl_c_change_no_bit_and_leave_no_
     errors = command.communicate(timeout=600)[1]
     assert command.returncode == 0, errors
     assert seatrial("audit", run)["attempts"] == 4
+    assert workers.weights(run) == unbroken_weights("decision", settings, tmp_path / "unbroken") != {}
 
-    prepare_run(load("decision", [*settings, f"out={tmp_path}/unbroken"]))
-    torch.multiprocessing.spawn(train_unbroken, (tmp_path / "unbroken",), nprocs=2)
-    for name in ("adapter_model.safetensors", "joint_head.safetensors"):
-        assert (run / "model" / name).read_bytes() == (tmp_path / "unbroken/model" / name).read_bytes()
+
+@pytest.mark.extended
+@pytest.mark.parametrize("recipe", ["decision", "sft", "dpo", "rl", "flow", "fusion"])
+def test_a_killed_worker_changes_no_bit_under_fsdp(seatrial, start_loop, base, tickets, recipe, tmp_path):
+    given = workers.recipe_settings(tmp_path, base, f"data.train={tickets}", tmp_path / "teacher")
+    if recipe == "fusion":
+        start_loop(tmp_path / "teacher", *given["flow"], recipe="flow").train({"worker": "w"})
+    settings = [*given[recipe], FSDP, *([FULL] if recipe in ("sft", "dpo", "rl") else []), "train.workers=2"]
+    settings += ["train.batch_size=4", "train.steps=40", "train.checkpoint_every=3"]
+
+    command = seatrial.start("train", recipe, *settings, f"out={(run := tmp_path / 'broken')}")
+    servers.eventually(lambda: steps_made(run) >= 5 or command.poll() is not None, 300)
+    kill_a_worker(seatrial, run, random.Random(recipe))
+    errors = command.communicate(timeout=600)[1]
+    assert command.returncode == 0, errors
+    assert 0 < json.loads((run / "workers.jsonl").read_text().splitlines()[-1])["resumed_from"] < 40
+    assert workers.weights(run) == unbroken_weights(recipe, settings, tmp_path / "unbroken") != {}
 
 
 @pytest.mark.extended

@@ -8,7 +8,7 @@ import pytest
 
 from apps.commands import training
 from conf.load import load
-from tests.train.loop.test_parallel import open_loop
+from tests.support.workers import open_loop
 
 
 @pytest.fixture

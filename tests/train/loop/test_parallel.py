@@ -1,25 +1,26 @@
 """Two real processes over gloo, against one."""
 
+import contextlib
 import os
 import shutil
+import signal
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
+from torch.multiprocessing import ProcessExitedException
 
 from conf.load import load
-from modeling.backends.cpu.backend import CpuBackend
 from modeling.export.reload import check_reload
-from tests.support import tiny, tiny_pipelines
+from tests.support import tiny, workers
+from tests.support.workers import FSDP, FULL, open_loop
 from tests.train.loop.test_training import (
     gradient,
     uneven,  # noqa: F401
 )
-from train.loop.step import Loop
 from train.run.audit import audit
 from train.run.folder import RunFolder
-from train.run.plan import Plan, prepare_run
+from train.run.plan import prepare_run
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +30,6 @@ VARIANTS = {
     "fsdp": ["train.strategy=fsdp"],
     "fsdp-accumulated": ["train.strategy=fsdp", "train.micro_batch_size=1", "train.rematerialize=true"],
 }
-FSDP, FULL = "train.strategy=fsdp", "model.full=true"
 OTHERS = {  # by name: the recipe, its settings, and those of two workers alone
     "sft": ("sft", [], [FSDP]),
     "sft-full": ("sft", [FULL, "train.average=0.9"], [FSDP, "train.rematerialize=true"]),
@@ -44,34 +44,34 @@ OTHERS = {  # by name: the recipe, its settings, and those of two workers alone
     "fusion": ("fusion", [], [FSDP]),
     "encoder": ("decision", [], [FSDP]),
 }
+KILLED, EVERY_STEP = ["ddp", "fsdp", *OTHERS], "train.checkpoint_every=1"
 
 
-def open_loop(out):
-    run = RunFolder(str(out))
-    return Loop(run, Plan.from_json(run.read_plan()), out / "data", CpuBackend())
+def train_until_killed(rank, out):
+    """The first worker gets SIGKILL when it has written half of its file for the third checkpoint."""
+    loop = open_loop(out)
+    new_file = loop.run.new_file
+
+    @contextlib.contextmanager
+    def fatal_file(name):
+        with new_file(name) as path:
+            yield path
+            if rank == 0 and "step-000000003" in name:
+                os.truncate(path, path.stat().st_size // 2)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    loop.run.new_file = fatal_file
+    with contextlib.suppress(RuntimeError):  # of the other worker, which has lost its peer
+        loop.train({"worker": f"killed{rank}"})
+    signal.pause()
 
 
 def work(rank, root):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{root}/rendezvous", rank=rank, world_size=2)
     for name in VARIANTS:
         torch.save(gradient(open_loop(root / name)), root / f"{name}-{rank}.pt")
-    for name in ("ddp", "fsdp", *OTHERS):
-        open_loop(root / name).train({"worker": f"w{rank}"})
-        open_loop(root / f"{name}-resumed").train({"worker": f"w{rank}"}, pause_at=2)
-        if rank == 0:  # what a kill in the middle of the next checkpoint leaves
-            (partial := root / f"{name}-resumed/checkpoints/step-000000003").mkdir()
-            (partial / "shard-00001-model-00001-of-00001.safetensors").write_bytes(b"cut short")
+    for name in (*KILLED, *(f"{name}-resumed" for name in KILLED), "earlier"):
+        workers.train(rank, root / name)
         dist.barrier()
-        open_loop(root / f"{name}-resumed").train({"worker": f"x{rank}"})
-    if rank == 0:  # a checkpoint as earlier releases wrote it under FSDP
-        (root / "earlier/checkpoints").mkdir()
-        shutil.copy(root / "ddp-resumed/checkpoints/step-000000002.safetensors", root / "earlier/checkpoints")
-    dist.barrier()
-    open_loop(root / "earlier").train({"worker": f"w{rank}"})
-    dist.barrier()  # the first worker is still saving
-    os._exit(0)  # FSDP keeps gloo's threads alive, and they can abort an interpreter that is shutting down
 
 
 @pytest.fixture(scope="module")
@@ -79,27 +79,23 @@ def root(start_loop, uneven, tmp_path_factory):  # noqa: F811
     root = tmp_path_factory.mktemp("parallel")
     one = start_loop(root / "one", uneven, "train.batch_size=5")
     torch.save(gradient(one), root / "one.pt")
-    for name, overrides in (VARIANTS | {"ddp-resumed": [], "fsdp-resumed": [FSDP], "earlier": [FSDP]}).items():
+    resumed = {"ddp-resumed": [EVERY_STEP], "fsdp-resumed": [FSDP, EVERY_STEP], "earlier": [FSDP]}
+    for name, overrides in (VARIANTS | resumed).items():
         shared = [f"model.base={one.base.base}", uneven, "train.batch_size=5", "train.steps=4", "train.workers=2"]
         prepare_run(load("decision", [*shared, *overrides, f"out={root / name}"]))
-    (root / "reward.py").write_text("def length(reply, row):\n    return len(reply)\n")
-    pictures, prompts = tiny_pipelines.pictures(root / "pictures"), root / "prompts.csv"
-    prompts.write_text("prompt\ndark sky\nbright\n")
-    chat = [f"model.base={one.base.base}", "chat.cache_mb=8", "data.holdout=0.02"]
-    chat += [f"rl.reward={root}/reward.py:length", "rl.group=3", "rl.max_tokens=4", "rl.wave_tokens=8"]
-    given = {
-        "flow": [f"data.train={pictures}", "image.steps=4"],
-        "fusion": [f"data.train={prompts}", f"model.base={root}/flow-one/model", "fusion.full_every=2"],
-        "decision": [uneven, f"model.base={tiny.save_encoder(root / 'bert')}"],
-    }
+    given = workers.recipe_settings(root, one.base.base, uneven, root / "flow-one")
     for name, (recipe, settings, spread) in OTHERS.items():
-        settings = [*given.get(recipe, chat), *settings, "train.batch_size=5", "train.steps=3"]
+        settings = [*given[recipe], *settings, "train.batch_size=5", "train.steps=3"]
         start_loop(root / f"{name}-one", *settings, "fusion.store=false", recipe=recipe).train({"worker": "w"})
-        for out in (name, f"{name}-resumed"):
-            prepare_run(load(recipe, [*settings, *spread, "train.workers=2", f"out={root / out}"]))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SEATRIAL_HOME", str(root / "home"))
-        torch.multiprocessing.spawn(work, (root,), nprocs=2)
+        settings += [*spread, "train.workers=2"]
+        prepare_run(load(recipe, [*settings, f"out={root / name}"]))
+        prepare_run(load(recipe, [*settings, EVERY_STEP, f"out={root / name}-resumed"]))
+    for name in KILLED:
+        with pytest.raises(ProcessExitedException, match="SIGKILL"):
+            workers.on_two(train_until_killed, root / f"{name}-resumed", root / "home")
+    (root / "earlier/checkpoints").mkdir()  # a checkpoint as earlier releases wrote it under FSDP
+    shutil.copy(root / "ddp-resumed/checkpoints/step-000000002.safetensors", root / "earlier/checkpoints")
+    workers.on_two(work, root, root / "home")
     return root
 
 
@@ -116,13 +112,10 @@ def test_two_workers_have_the_losses_and_gradients_of_one(root, name):
         assert [row[key] for row in two] == pytest.approx([row[key] for row in one], rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp", *OTHERS])
-def test_two_workers_resume_exactly_and_save_a_model_that_reloads(root, name):
-    straight, resumed = (
-        {path.name: path.read_bytes() for path in (root / out / "model").rglob("*.safetensors")}
-        for out in (name, f"{name}-resumed")
-    )
-    assert straight == resumed != {}
+@pytest.mark.parametrize("name", KILLED)
+def test_a_kill_in_a_checkpoint_changes_no_bit_and_the_model_reloads(root, name):
+    assert workers.weights(root / name) == workers.weights(root / f"{name}-resumed") != {}
+    assert not list((root / f"{name}-resumed").rglob("*.partial"))
     assert not audit(run := RunFolder(str(root / f"{name}-resumed"))).problems
     assert run.read_log("workers.jsonl")[-1]["resumed_from"] == 2
     assert check_reload(root / name / "model", "fp32") < 1e-4
