@@ -1,4 +1,4 @@
-"""What needs no cluster. `tests/end_to_end/test_week.py` has the rest."""
+"""What needs no cluster. `tests/end_to_end/test_guide.py` has the rest."""
 
 import json
 import subprocess
@@ -35,6 +35,13 @@ def test_a_users_train_py_gets_the_answers_of_the_command_and_keeps_its_own_modu
     for answer, line in zip(answers, (tmp_path / "out.jsonl").read_text().splitlines(), strict=False):
         assert answer == pytest.approx({key: x for key, x in json.loads(line).items() if key != "text"}, abs=1e-3)
     assert (list(answers[3]), own, has_torch) == (["error"], "mine", False)
+
+
+def test_files_that_are_named_like_an_option_or_a_setting_are_files(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_rows(tmp_path / "-in.jsonl", [{"text": tiny.TICKETS[0]["state"]}])
+    seatrial.predict(trained, "-in.jsonl", "day=1.jsonl")
+    assert json.loads((tmp_path / "day=1.jsonl").read_text())["desk"] in {x["labels"]["desk"] for x in tiny.TICKETS}
 
 
 def test_a_mistake_raises_our_error_with_the_commands_message():
