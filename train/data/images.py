@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from conf.errors import InputError
 from modeling.kinds.image.request import ImageBody
+from modeling.kinds.samples import FILES
 from train.data.files import FORMATS, DataFile
 from train.data.records import Record, read_records
 from train.data.staging import Row
@@ -64,6 +65,8 @@ def read_prompts(file: DataFile, seeds: int) -> Iterator[tuple[Record, PromptRow
         raise InputError(f"{file.name} is a folder, and fusion reads prompts: train a teacher on it with flow first.")
     numbers = itertools.count()
     for record in read_records(file, PROMPT_COLUMNS):
+        if file.path.name in FILES:  # a teacher's own samples, whose seeds are no mistake of the user's
+            record.fields.read.add("seed")
         for _ in range(seeds):
             yield record, {"input": {"prompt": _prompt(record), "seed": next(numbers)}}
 

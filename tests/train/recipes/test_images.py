@@ -113,6 +113,13 @@ def test_labels_captions_and_listings_give_the_same_rows(photos, tmp_path):
         rows(captioned)
 
 
+def test_unused_seeds_are_reported_in_a_users_prompts_and_not_in_the_teachers_own(teacher, tmp_path, caplog):
+    (tmp_path / "prompts.csv").write_text("prompt,seed\ndark sky,1\nbright,2\n")
+    for name, data, warnings in (("own", [], 0), ("users", [f"data.train={tmp_path}/prompts.csv"], 1)):
+        prepare_run(load("fusion", [f"model.base={teacher}", *data, f"out={tmp_path / name}"]))
+        assert caplog.text.count("not used: seed") == warnings
+
+
 def test_fusion_learns_while_its_blocks_wait_and_logs_the_published_fields(start_loop, teacher, prompts, tmp_path):
     settings = f"model.base={teacher}", prompts, "fusion.seeds=32", "train.steps=50", "train.delay=0.1"
     loop = start_loop(tmp_path, *settings, recipe="fusion")
