@@ -40,8 +40,8 @@ def test_a_users_train_py_gets_the_answers_of_the_command_and_keeps_its_own_modu
 def test_files_that_are_named_like_an_option_or_a_setting_are_files(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.write_rows(tmp_path / "-in.jsonl", [{"text": tiny.TICKETS[0]["state"]}])
-    seatrial.predict(trained, "-in.jsonl", "day=1.jsonl")
-    assert json.loads((tmp_path / "day=1.jsonl").read_text())["desk"] in {x["labels"]["desk"] for x in tiny.TICKETS}
+    seatrial.predict(trained, "-in.jsonl", "out=1.jsonl")
+    assert json.loads((tmp_path / "out=1.jsonl").read_text())["desk"] in {x["labels"]["desk"] for x in tiny.TICKETS}
 
 
 def test_a_mistake_raises_our_error_with_the_commands_message():
