@@ -2,14 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from conf.schema import TrainSettings
 from train.distributed import exchange, local
+
+T = TypeVar("T")
+PARTS = 20  # of the validation rows, whose spread gives the standard error of a difference in cost
 
 
 @dataclass
@@ -18,6 +23,7 @@ class Standing:
     best_step: int = 0
     worse_epochs: int = 0  # since the best one
     judged_step: int = 0
+    best_parts: list[float] = field(default_factory=list)  # the best epoch's cost on each part
 
 
 class Selection:
@@ -32,7 +38,7 @@ class Selection:
             for name, is_kept in (("average", self._window > 1), ("best", self.judges))
             if is_kept
         }
-        self.standing = Standing()
+        self._starts_well, self.standing = starts_well, Standing()
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -56,9 +62,17 @@ class Selection:
         is_end_of_epoch = step % self._epoch_steps == 0 or step == self._steps
         return self.judges and is_end_of_epoch and step > self.standing.judged_step
 
-    def judge(self, step: int, cost: float) -> None:
-        if cost < self.standing.best_cost:
-            self.standing = Standing(cost, step)
+    def judge(self, step: int, predictions: Sequence[T], cost_of: Callable[[list[T]], float]) -> None:
+        """Keeps the weights if they are the best so far on the validation rows, or the last and as good within noise.
+
+        Only the last weights have had the whole schedule, so an earlier epoch does not displace them by chance. A
+        recipe that starts well promises never to end worse than it began, and gets the strict comparison.
+        """
+        cost, parts = cost_of(list(predictions)), [cost_of(part) for part in _parts(predictions)]
+        is_favoured = step == self._steps and not self._starts_well
+        margin = _standard_error(parts, self.standing.best_parts) if is_favoured else 0.0
+        if cost < self.standing.best_cost + margin:
+            self.standing = Standing(cost, step, best_parts=parts)
             current: dict[str, Tensor] = self.copies.get("average") or dict(self._parameters)
             with torch.no_grad():
                 for key, best in self.copies["best"].items():
@@ -76,3 +90,16 @@ class Selection:
     def _exchange(self, name: str) -> None:
         for key, copy in self.copies.get(name, {}).items():
             exchange(self._parameters[key], copy)
+
+
+def _parts(predictions: Sequence[T]) -> list[list[T]]:
+    """Splits at random, since files are often sorted by label, and in the same way each time."""
+    order = np.random.default_rng(0).permutation(len(predictions))
+    return [[predictions[place] for place in part] for part in np.array_split(order, min(PARTS, len(order)))]
+
+
+def _standard_error(costs: list[float], others: list[float]) -> float:
+    """Returns that of the mean difference between two epochs on the same parts, or 0 where it cannot be known."""
+    if len(costs) != len(others) or len(costs) < 2:
+        return 0.0
+    return float(np.std(np.subtract(costs, others), ddof=1) / math.sqrt(len(costs)))

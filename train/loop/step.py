@@ -104,9 +104,9 @@ class Loop:
         try:
             if not state.before:
                 self.recipe.start()
-                state.before = self._metrics("validation")
+                state.before = self.recipe.metrics(predictions := self._validate())
                 if self.recipe.starts_well and self.selection.judges:
-                    self.selection.judge(0, self.recipe.objective.cost(state.before))
+                    self.selection.judge(0, predictions, self._cost)
             self._judge()  # a pause may have come between a step and its judgement
             while state.step < (last := pause_at or self.plan.steps) and not self.selection.is_out_of_patience:
                 self.recipe.train()
@@ -124,9 +124,12 @@ class Loop:
     def _save(self) -> None:
         checkpoint.save(self.run, self.state, self.backend, self.recipe.shards.is_sharded)
 
-    def _judge(self, figures: dict[str, float] | None = None) -> None:
+    def _judge(self, predictions: list[object] | None = None) -> None:
         if self.selection.is_due(self.state.step):
-            self.selection.judge(self.state.step, self.recipe.objective.cost(figures or self._metrics("validation")))
+            self.selection.judge(self.state.step, predictions or self._validate(), self._cost)
+
+    def _cost(self, predictions: list[object]) -> float:
+        return self.recipe.objective.cost(self.recipe.metrics(predictions))
 
     def step(self) -> StepReport:
         """Makes one update, and returns what this worker saw of it."""
@@ -193,8 +196,8 @@ class Loop:
         row, every = self._metrics_row(mine, [report for _, report in gathered]), self.settings.eval_every
         try:
             if is_pause or (every and self.state.step % every == 0) or self.selection.is_due(self.state.step):
-                self._judge(figures := self._metrics("validation"))
-                row |= {f"validation_{name}": value for name, value in figures.items()}
+                self._judge(predictions := self._validate())
+                row |= {f"validation_{name}": value for name, value in self.recipe.metrics(predictions).items()}
         finally:
             if distributed.rank() == 0:
                 self.run.append(files.METRICS, [row])
@@ -224,9 +227,9 @@ class Loop:
         tensors = {"frozen": frozen} | {name: group.parameters for name, group in self.groups.items()}
         return {name: distributed.digest(group) for name, group in tensors.items()}
 
-    def _metrics(self, split: str) -> dict[str, float]:
+    def _validate(self) -> list[object]:
         with self.selection.averaged():
-            return self.recipe.metrics(self._predict(split))
+            return self._predict("validation")
 
     def _predict(self, split: str) -> list[object]:
         self.recipe.eval()
