@@ -18,7 +18,8 @@ export function offer(deployed, selected) {
   live = deployed;
   const models = [...new Set(live.map((s) => s.name)), ...live.map((s) => s.id)];
   const before = $("model").value;
-  show("model", models, () => models.map((model) => new Option(model, model, false, model === before)));
+  show("model", models, () => models.map((model) => new Option(model, model)));
+  if ($("model").value !== before) $("model").selectedIndex = Math.max(0, models.indexOf(before));
   if (selected?.example && selected.status === "deployed" && exampleOf !== selected.id && models.includes(selected.id)) {
     exampleOf = selected.id;
     const example = forms[selected.kind]?.example(selected.example) ?? {};

@@ -11,10 +11,10 @@ let [chosen, askedAt] = [null, -Infinity];
 
 function row(run) {
   const choose = element("button", { class: "link", "data-key": run.name, "aria-pressed": run.name === chosen }, run.name);
-  choose.addEventListener("click", () => {
+  choose.onclick = () => {
     [chosen, askedAt] = [run.name, -Infinity];
     refreshRuns();
-  });
+  };
   const figure = HEADLINES.find((name) => name in run.metrics);
   const changed = Object.entries(run.changed).map(([key, value]) => `${key}=${value}`).join(" ");
   const data = run.data.train && `${run.data.train.place.split("?")[0].split("/").at(-1)} (${run.data.train.rows} rows)`;

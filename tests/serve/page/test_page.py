@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from registry.submission import Status
+from serve.policy.routing import Routes
 from tests.serve.gateway.test_gateway import hand_in
 from tests.support import servers
 from tests.support.gateway import Gateway
@@ -75,6 +76,7 @@ def test_a_second_click_stops_no_other_model_and_the_focus_stays(gateway, page):
     expect(page.locator("#question")).to_contain_text(f"Take {newest} out of service?")
     button(page, "Cancel").click()
     assert statuses(gateway) == ["deployed"] * 3
+    expect(button(page, "Deactivate")).not_to_have_attribute("aria-busy", "true")
     page.keyboard.press("Enter")  # the focus is back on the action
     button(page, "Yes, deactivate").press("Enter")
     expect(page.locator("#title")).to_have_text(f"{newest} · inactive")
@@ -84,6 +86,39 @@ def test_a_second_click_stops_no_other_model_and_the_focus_stays(gateway, page):
     (link := page.get_by_role("link").last).press("Enter")
     expect(link).to_have_attribute("aria-current", "true")
     expect(link).to_be_focused()
+
+
+def test_news_in_the_middle_of_a_click_or_a_question_disturbs_neither(gateway, page):
+    other, id = gateway.add(), gateway.add()
+    gateway.registry.update(id, ramp=0.2)
+    page.goto(gateway.url)
+    ramps = iter((0.3, 0.4, 0.5, 0.7))
+
+    def redraw():
+        gateway.registry.update(id, ramp=(ramp := next(ramps)))
+        gateway.dispatcher.routes = Routes(gateway.registry.find([Status.DEPLOYED]), None)
+        expect(page.locator("#rollout")).to_contain_text(f"at a weight of {ramp}. It gets {ramp / (1 + ramp):.0%}")
+
+    def click_across_a_redraw(control):
+        control.hover()
+        page.mouse.down()
+        redraw()
+        page.mouse.up()
+
+    click_across_a_redraw(button(page, "Deactivate"))
+    expect(page.locator("#question")).to_contain_text("It has 23% of the traffic")  # as it is now: 0.3 of 1.3
+    redraw()
+    button(page, "Cancel").click()
+    expect(button(page, "Deactivate")).to_be_focused()
+    click_across_a_redraw(button(page, "Pause"))
+    expect(page.locator("#rollout")).to_contain_text("paused")
+    click_across_a_redraw(page.get_by_role("link", name=other))
+    expect(page.locator("#title")).to_contain_text(other)
+
+    page.locator("#model").select_option(other)
+    newest = gateway.add("another")
+    expect(page.locator("#model")).to_contain_text(newest)
+    expect(page.locator("#model")).to_have_value(other)
 
 
 def test_it_shows_a_failed_check_a_running_one_the_gate_and_the_runs(gateway, page, trained, home):
